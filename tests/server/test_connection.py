@@ -16,10 +16,11 @@ from starlette.routing import Route
 from headway.server.replies import ERROR_HANDLERS
 from headway.server.request import UrgencyHeaders, read_body
 from headway.server.transport import capacity, server
-from headway.server.transport.capacity import CapacityUsage, reservation_of
+from headway.server.transport.capacity import CapacityUsage, PortFull, Reservation, reservation_of
 from headway.server.transport.connection import MAX_HEAD_BYTES
 from headway.server.transport.listener import Listener
 from headway.server.transport.server import HttpServer
+from headway.urgency import Urgency
 from tests.runtime.conftest import eventually
 from tests.server.process import PATIENCE
 
@@ -306,3 +307,10 @@ def test_large_bodies_share_a_bounded_memory(port, monkeypatch):
     clients[0].close()
     eventually(lambda: port.usage.body_bytes == 3 * MIB)
     port.take(normal)
+
+
+def test_a_bulk_request_that_loads_a_stored_conversation_keeps_to_its_share_of_memory():
+    reservation = Reservation(CapacityUsage(body_bytes=capacity.MAX_BODIES_BYTES * 3 // 4))
+    reservation.admit(Urgency(10))
+    with pytest.raises(PortFull):
+        reservation.hold(MIB)

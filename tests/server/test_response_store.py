@@ -3,7 +3,10 @@
 import asyncio
 import random
 import re
+import shutil
+import sqlite3
 from contextlib import closing
+from pathlib import Path
 from threading import Event
 
 import pytest
@@ -11,7 +14,7 @@ import pytest
 from headway.exceptions import StorageError
 from headway.jobs.store import store_for
 from headway.server.responses import database as database_module
-from headway.server.responses.database import ResponseDatabase
+from headway.server.responses.database import FORMAT, ResponseDatabase
 from headway.server.responses.store import ResponseStore
 from headway.urgency import Urgency
 from tests.runtime.conftest import eventually
@@ -102,6 +105,54 @@ def test_a_tenant_at_its_limit_must_delete_first(database, monkeypatch):
     database.check_room("ours")
 
 
+def test_format_1_opens_whole(jobs, tmp_path, monkeypatch):
+    """The archive is what a process left that was killed on day 0, with part of it in the logs."""
+    shutil.unpack_archive(Path(__file__).with_name("responses-1.tar.gz"), tmp_path, filter="data")
+    monkeypatch.setattr(database_module, "now", lambda: 0)
+    ours, theirs = Urgency(tenant="ours"), Urgency(tenant="theirs")
+
+    async def scenario():
+        async with (store := ResponseStore(jobs)).running():
+            assert await store.conversation("1", theirs) is None
+            assert (await store.conversation("5", theirs)).items == [item(4), item(5)]
+            assert (await store.response("3", ours)).startswith(b'{"id":"3"')
+            items, ids, num_outputs = await store.conversation("3", ours)
+            assert (items, num_outputs) == ([item(n) for n in range(4)], 1)
+            assert b"<1>" in (await store.items(ids, ours))[ids[1]]
+            await store.add(items, response(6), ours)
+            for id in "136":
+                assert await store.delete(id, ours)
+            assert await store.delete("5", theirs)
+
+    asyncio.run(scenario())
+    assert numbers_on_disk(tmp_path) == set()
+
+
+def test_a_database_of_a_newer_format_is_refused_and_left_alone(jobs, database, tmp_path):
+    database.add("ours", [], response(0))
+    database.close()
+    with closing(sqlite3.connect(jobs.folder.responses("urgent"))) as newer:
+        assert newer.execute("PRAGMA user_version").fetchone() == (FORMAT,)
+        newer.execute(f"PRAGMA user_version = {FORMAT + 1}")
+    before = on_disk(tmp_path)
+    with pytest.raises(StorageError, match=f"newer version of Headway: its format is {FORMAT + 1}"):
+        ResponseDatabase(jobs, "urgent").delete("ours", "0")
+    assert on_disk(tmp_path) == before
+
+
+def test_a_damaged_database_is_named_and_the_other_works(jobs, tmp_path):
+    (tmp_path / "responses").mkdir()
+    jobs.folder.responses("bulk").write_text("damaged" * 1000)
+
+    async def scenario():
+        async with (store := ResponseStore(jobs)).running():
+            with pytest.raises(StorageError, match=r"bulk\.sqlite: file is not a database"):
+                await store.can_store(BULK)
+            assert await store.can_store(URGENT)
+
+    asyncio.run(scenario())
+
+
 def test_urgent_work_does_not_wait_for_a_bulk_write(jobs):
     began, may_end = Event(), Event()
 
@@ -114,7 +165,7 @@ def test_urgent_work_does_not_wait_for_a_bulk_write(jobs):
         async with (store := ResponseStore(jobs)).running():
             bulk = asyncio.create_task(store.add(slow_items(), {"id": "0", "output": []}, BULK))
             await asyncio.to_thread(began.wait)
-            await store.check_room(URGENT)
+            assert await store.can_store(URGENT)
             await store.add([], response(1), URGENT)
             assert await store.conversation("1", URGENT)
             assert not bulk.done()

@@ -9,6 +9,7 @@ from openai.types.responses import ResponseItemList
 
 from tests.jobs.batches import outcome, submit
 from tests.server.process import serving, serving_all
+from tests.server.test_responses import FUNCTION, HOTEL, PORT
 from tests.server.wire import error_of, named_events_of, reply_of, strictly
 from tests.tiny import write_checkpoint
 
@@ -69,6 +70,29 @@ def test_a_chain_is_the_conversation_sent_whole(server, stream, priorities):
         assert said(response) == said(create(server, input=[*history, user(text)]))
         history += [user(text), *response["output"]]
         previous = response["id"]
+
+
+def test_an_agents_chain_has_its_thoughts_its_calls_and_screenshots_past_4_mib(thinking_server):
+    screenshot = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * 5 * 2**20}
+    tools = [HOTEL | {"tools": [FUNCTION, PORT]}]
+    ask = {"tools": tools, "max_output_tokens": None, "thinking_token_budget": 4}
+    history, previous, new = [], None, [user("Hello")]
+    for kind, name in (("custom", "port"), ("function", "Stay"), ("custom", "port")):
+        ask["tool_choice"] = {"type": kind, "name": name}
+        chained = {"input": new, "previous_response_id": previous, "store": True, "stream": True}
+        response = create(thinking_server, **ask, **chained)
+        thought, call = response["output"]
+        assert (thought["type"], call["namespace"]) == ("reasoning", "mcp__hotel")
+        whole = create(thinking_server, **ask, input=history + new)
+        assert response["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
+        assert thought["content"] == whole["output"][0]["content"]
+        history, previous = [*history, *new, thought, call], response["id"]
+        result = {"type": f"{call['type']}_output", "call_id": call["call_id"]}
+        new = [result | {"output": [screenshot]}]
+
+    page = reply_of(thinking_server.http.get(f"{PATH}/{previous}/input_items?order=asc"))
+    references = [{"id": item["id"]} for item in page["data"]]
+    assert create(thinking_server, **ask, input=references)["usage"] == whole["usage"]
 
 
 def test_instructions_are_not_inherited_and_a_turn_need_not_be_stored(server):
@@ -159,6 +183,7 @@ def test_stored_items_count_towards_the_limit_of_a_body(server):
     (item,) = reply_of(server.http.get(f"{PATH}/{id}/input_items"))["data"]
     for fields in (
         {"previous_response_id": id, "input": [large]},
+        {"input": [{"id": item["id"]}] * 2},
         {"input": [{"id": item["id"]}] * 10_000},
     ):
         error = error_of(post(server, **fields), 400)
@@ -193,6 +218,19 @@ def test_a_write_that_fails_fails_the_request(server):
     assert "response.incomplete" not in {event["type"] for event in events}
     error_of(server.http.get(f"{PATH}/{failed['response']['id']}"), 404)
     assert create(server, store=True, previous_response_id=first["id"])["store"]
+
+
+def test_a_server_that_can_have_no_data_folder_answers_and_says_that_it_stores_nothing(
+    server, tmp_path, monkeypatch
+):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "file"))
+    with serving_all(f"--upstream={server.url}", "--upstream-api-key=none") as front:
+        whole, streamed = (create(front, store=True, stream=stream) for stream in (False, True))
+        assert whole["store"] is streamed["store"] is False
+        error = error_of(post(front, previous_response_id=whole["id"]), 400)
+        assert "stores no responses: cannot use the data folder" in error["message"]
+        assert front.log().count("Responses are not stored") == 1
 
 
 def test_a_batchs_lines_have_no_stored_state_and_say_so(server):

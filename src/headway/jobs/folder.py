@@ -14,8 +14,8 @@ from headway.exceptions import StorageError
 from headway.jobs.records import ID_PATTERN
 
 FORMAT = 3
-"""The index's `user_version`. It covers the whole folder, so a change to the spools or the records
-that older folders do not satisfy needs a higher number and a migration."""
+"""The index's `user_version`. It covers all but `responses/`, so a change to the spools or the
+records that older folders do not satisfy needs a higher number and a migration."""
 FORMAT_WITH_SPOOLED_FILES = 4
 """The same schema. Version 0.1.0 would delete a spool that holds a file's only copy, so a folder
 that gets such a file takes this number, which that version refuses."""
@@ -128,7 +128,8 @@ class DataFolder:
                 path.unlink()
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def explained(self, file: Path | None = None) -> Iterator[None]:
+        """Raises the block's errors as `StorageError`, which names `file` or else the folder."""
         try:
             yield
         except (OSError, sqlite3.DatabaseError) as error:
@@ -138,7 +139,8 @@ class DataFolder:
                     "one a folder of its own"
                 ) from None
             cause = getattr(error, "strerror", None) or error
-            raise StorageError(f"cannot use the data folder {self.path}: {cause}") from None
+            where = file or f"the data folder {self.path}"
+            raise StorageError(f"cannot use {where}: {cause}") from None
 
     def _prepare(self, index: sqlite3.Connection) -> None:
         (version,) = index.execute("PRAGMA user_version").fetchone()

@@ -19,11 +19,14 @@ from headway.exceptions import StorageError
 from headway.jobs.folder import connect
 from headway.jobs.records import now
 from headway.jobs.store import JobStore
-from headway.protocols.parsing import MAX_BODY_BYTES
+from headway.protocols.parsing import MAX_BODY_BYTES_WITH_IMAGES
 from headway.validation.values import Json
 
 LIFETIME_DAYS = 30
 MAX_TENANT_BYTES = 4 * 2**30
+FORMAT = 1
+"""The database's `user_version`. A change to the schema, or to what a row means, needs a higher
+number and a migration."""
 
 _PAGE_BYTES = 1024
 _PADDING = f"padding BLOB DEFAULT (zeroblob({_PAGE_BYTES}))"
@@ -36,17 +39,29 @@ PRAGMA auto_vacuum = FULL;
 PRAGMA journal_mode = WAL;
 BEGIN;
 CREATE TABLE items (
-    key BLOB UNIQUE, parent BLOB, tenant TEXT, id TEXT, {_PADDING}, body BLOB
+    serial INTEGER PRIMARY KEY,
+    key BLOB UNIQUE,  -- the SHA-256 of parent and body
+    parent BLOB,  -- the key of the item before, or else the SHA-256 of the tenant
+    tenant TEXT,
+    id TEXT,
+    {_PADDING},
+    body BLOB  -- JSON, as the API has it
 );
 CREATE TABLE responses (
-    id TEXT UNIQUE, tenant TEXT, expires_at INTEGER, last_item BLOB, num_outputs INTEGER,
-    {_PADDING}, body BLOB
+    id TEXT UNIQUE,
+    tenant TEXT,
+    expires_at INTEGER,  -- Unix seconds
+    last_item BLOB,  -- a key
+    num_outputs INTEGER,  -- how many of the last items are its output
+    {_PADDING},
+    body BLOB
 );
-CREATE TABLE usage (tenant TEXT PRIMARY KEY, bytes INTEGER);
+CREATE TABLE usage (tenant TEXT PRIMARY KEY, bytes INTEGER);  -- of its rows' paddings and bodies
 CREATE INDEX items_by_parent ON items (parent);
 CREATE INDEX items_by_id ON items (tenant, id);
 CREATE INDEX responses_by_last_item ON responses (last_item);
 CREATE INDEX responses_by_expiry ON responses (expires_at);
+PRAGMA user_version = {FORMAT};
 COMMIT
 """
 _CONVERSATION = """
@@ -64,7 +79,7 @@ AND NOT EXISTS (SELECT 1 FROM responses WHERE last_item = :key)
 """
 
 
-class Conversation(NamedTuple):
+class StoredConversation(NamedTuple):
     """All that a response's model read, but for the instructions, and then what it wrote."""
 
     items: list[Json]
@@ -118,38 +133,40 @@ class ResponseDatabase:
                     (key, parent, tenant, id, bodies[n]),
                 ).rowcount:
                     break  # it is stored, and so is every item before it
-                _charge(database, tenant, _row_bytes(len(bodies[n])))
+                _add_usage(database, tenant, _PAGE_BYTES + len(bodies[n]))
             body, expires_at = to_json(response), now() + LIFETIME_DAYS * 86_400
             database.execute(
                 "INSERT INTO responses (id, tenant, expires_at, last_item, num_outputs, body)"
                 " VALUES (?, ?, ?, ?, ?, ?)",
                 (response["id"], tenant, expires_at, keys[-1], len(response["output"]), body),
             )
-            _charge(database, tenant, _row_bytes(len(body)))
+            _add_usage(database, tenant, _PAGE_BYTES + len(body))
 
     def response(self, tenant: str, id: str) -> bytes | None:
         """The response as JSON."""
         row = self._response_row("body", tenant, id)
         return row[0] if row else None
 
-    def conversation(self, tenant: str, id: str) -> Conversation | None:
+    def conversation(self, tenant: str, id: str) -> StoredConversation | None:
         if not (row := self._response_row("last_item, num_outputs", tenant, id)):
             return None
+        last_item, num_outputs = row
         with self._transaction() as database:
-            rows = database.execute(_CONVERSATION, row[:1]).fetchall()
-        return Conversation([from_json(body) for _, body in rows], [id for id, _ in rows], row[1])
+            rows = database.execute(_CONVERSATION, (last_item,)).fetchall()
+        items, ids = [from_json(body) for _, body in rows], [id for id, _ in rows]
+        return StoredConversation(items, ids, num_outputs)
 
     def items(self, tenant: str, ids: Sequence[str]) -> dict[str, bytes]:
         """Those that exist, as JSON. It stops once they are more than a request may hold."""
         # An upstream engine may use an id twice, and then the newer item counts.
-        query = "SELECT body FROM items WHERE tenant = ? AND id = ? ORDER BY rowid DESC LIMIT 1"
+        query = "SELECT body FROM items WHERE tenant = ? AND id = ? ORDER BY serial DESC LIMIT 1"
         found, size = {}, 0
         with self._transaction() as database:
             for id in ids:
-                if size <= MAX_BODY_BYTES and (
-                    row := database.execute(query, (tenant, id)).fetchone()
-                ):
+                if row := database.execute(query, (tenant, id)).fetchone():
                     found[id], size = row[0], size + len(row[0])
+                if size > MAX_BODY_BYTES_WITH_IMAGES:
+                    break
         return found
 
     def delete(self, tenant: str, id: str) -> bool:
@@ -192,7 +209,7 @@ class ResponseDatabase:
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._folder.explained(), self._connection or self._open() as database:
+        with self._folder.explained(self._path), self._connection or self._open() as database:
             yield database
 
     def _open(self) -> sqlite3.Connection:
@@ -201,8 +218,14 @@ class ResponseDatabase:
         self._folder.create_private(self._path)
         with ExitStack() as undo:
             connection = undo.enter_context(closing(connect(self._path)))
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT:
+                raise StorageError(
+                    f"{self._path} is from a newer version of Headway: its format is {version}, "
+                    f"and this one reads {FORMAT}; use that version, or another data folder"
+                )
             connection.executescript(_SETTINGS)
-            if not connection.execute("SELECT 1 FROM sqlite_master").fetchall():
+            if not version:
                 connection.executescript(_SCHEMA)
             undo.pop_all()
         self._connection = connection
@@ -213,11 +236,7 @@ def _next_key(parent: bytes, body: bytes) -> bytes:
     return sha256(parent + body).digest()
 
 
-def _row_bytes(body_bytes: int) -> int:
-    return _PAGE_BYTES + body_bytes
-
-
-def _charge(database: sqlite3.Connection, tenant: str, size: int) -> None:
+def _add_usage(database: sqlite3.Connection, tenant: str, size: int) -> None:
     database.execute(
         "INSERT INTO usage VALUES (:tenant, :size)"
         " ON CONFLICT (tenant) DO UPDATE SET bytes = bytes + :size",
@@ -230,8 +249,8 @@ def _delete(database: sqlite3.Connection, id: str) -> None:
     query = "SELECT tenant, last_item, length(body) FROM responses WHERE id = ?"
     for tenant, key, size in database.execute(query, (id,)).fetchall():
         database.execute("DELETE FROM responses WHERE id = ?", (id,))
-        _charge(database, tenant, -_row_bytes(size))
+        _add_usage(database, tenant, -(_PAGE_BYTES + size))
         while unused := database.execute(_UNUSED_ITEM, {"key": key}).fetchone():
             database.execute("DELETE FROM items WHERE key = ?", (key,))
             key, size = unused
-            _charge(database, tenant, -_row_bytes(size))
+            _add_usage(database, tenant, -(_PAGE_BYTES + size))

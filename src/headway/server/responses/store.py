@@ -13,18 +13,14 @@ from typing import TypeVar
 from headway.exceptions import StorageError
 from headway.hosting.semaphore import PrioritySemaphore
 from headway.jobs.store import JobStore
-from headway.protocols.parsing import MAX_BODY_BYTES
-from headway.server.responses.database import LIFETIME_DAYS, Conversation, ResponseDatabase
+from headway.protocols.parsing import MAX_BODY_BYTES_WITH_IMAGES
+from headway.server.responses.database import LIFETIME_DAYS, ResponseDatabase, StoredConversation
 from headway.urgency import PriorityClass, Urgency
 from headway.validation.values import Json
 
 logger = logging.getLogger("headway.serve")
 T = TypeVar("T")
 
-WHY_MISSING = (
-    f"A response is stored only if its request has store: true, and is kept for {LIFETIME_DAYS} "
-    "days unless it is deleted."
-)
 EXPIRY_SECONDS = 3600
 """How often expired responses are erased. They cannot be read from the moment they expire."""
 _EXPIRED_AT_ONCE, _ITEMS_AT_ONCE = 16, 256
@@ -32,6 +28,8 @@ _EXPIRED_AT_ONCE, _ITEMS_AT_ONCE = 16, 256
 
 
 class _DatabaseThread:
+    """Runs one piece of work on a database at a time, the most urgent first."""
+
     def __init__(self, database: ResponseDatabase) -> None:
         self._database = database
         self._semaphore = PrioritySemaphore(1)
@@ -59,6 +57,8 @@ class ResponseStore:
     """
 
     def __init__(self, jobs: JobStore) -> None:
+        self._jobs = jobs
+        self._folder_error: StorageError | None = None
         self._urgent = _DatabaseThread(ResponseDatabase(jobs, "urgent"))
         self._bulk = _DatabaseThread(ResponseDatabase(jobs, "bulk"))
 
@@ -71,10 +71,23 @@ class ResponseStore:
             expiry.cancel()
             await asyncio.gather(self._urgent.close(), self._bulk.close())
 
-    async def check_room(self, urgency: Urgency) -> None:
-        """Raises `StorageError` if the tenant has no room left, or the folder cannot be used."""
+    async def can_store(self, urgency: Urgency) -> bool:
+        """False if the server has no data folder and cannot make one, as in a read-only container.
+
+        Such a server still answers, since many clients ask to store what they never read again.
+        Raises `StorageError` if the tenant has no room left, or the folder fails.
+        """
         own, _ = self._threads(urgency)
-        await own.run(lambda database: database.check_room(urgency.tenant), urgency)
+        try:
+            await own.run(lambda database: database.check_room(urgency.tenant), urgency)
+        except StorageError as error:
+            if self._jobs.is_open:
+                raise
+            if not self._folder_error:
+                logger.warning("Responses are not stored, and say store: false: %s", error)
+            self._folder_error = error
+            return False
+        return True
 
     async def add(self, inputs: Sequence[Json], response: Json, urgency: Urgency) -> None:
         """A response that was finished by its deadline is stored, however long that takes."""
@@ -85,11 +98,11 @@ class ResponseStore:
     async def response(self, id: str, urgency: Urgency) -> bytes | None:
         return await self._find(ResponseDatabase.response, id, urgency)
 
-    async def conversation(self, id: str, urgency: Urgency) -> Conversation | None:
+    async def conversation(self, id: str, urgency: Urgency) -> StoredConversation | None:
         return await self._find(ResponseDatabase.conversation, id, urgency)
 
     async def items(self, ids: Sequence[str], urgency: Urgency) -> dict[str, bytes]:
-        """As `ResponseDatabase.items`."""
+        """Those that exist, as JSON. It stops once they are more than a request may hold."""
         found: dict[str, bytes] = {}
         for thread in self._threads(urgency):
             missing = [id for id in ids if id not in found]
@@ -97,12 +110,22 @@ class ResponseStore:
                 some = missing[start : start + _ITEMS_AT_ONCE]
                 read = partial(ResponseDatabase.items, tenant=urgency.tenant, ids=some)
                 found |= await thread.run_if_exists(read, urgency) or {}
-                if sum(map(len, found.values())) > MAX_BODY_BYTES:
+                if sum(map(len, found.values())) > MAX_BODY_BYTES_WITH_IMAGES:
                     return found
         return found
 
     async def delete(self, id: str, urgency: Urgency) -> bool:
         return bool(await self._find(ResponseDatabase.delete, id, urgency))
+
+    def not_found(self, kind: str, id: str) -> str:
+        """An error's message. It is the same for another tenant's id as for an unknown one."""
+        why = (
+            "A response is stored only if its request has store: true, and is kept for "
+            f"{LIFETIME_DAYS} days unless it is deleted."
+        )
+        if self._folder_error and not self._jobs.is_open:
+            why = f"This server stores no responses: {self._folder_error}."
+        return f"{kind} with id {id!r:.100} not found. {why}"
 
     async def _find(
         self, method: Callable[[ResponseDatabase, str, str], T], id: str, urgency: Urgency

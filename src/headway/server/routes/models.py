@@ -19,8 +19,8 @@ from headway.protocols.routes import ROUTES
 from headway.server.middleware.tracking import set_request_urgency
 from headway.server.replies import EventStream, JsonResponse
 from headway.server.request import UrgencyHeaders, read_body, start_timing, while_connected
+from headway.server.responses.stateful import StatefulRequest, is_stateful
 from headway.server.responses.store import ResponseStore
-from headway.server.responses.turn import Turn, uses_state
 from headway.server.transport.capacity import reservation_of
 
 
@@ -60,13 +60,13 @@ class ModelEndpoint:
 
         response: Response | EventStream
         streams = self._route.streams and fields.get("stream") is True
-        if self.method == "responses" and uses_state(fields):
-            turn = await Turn.load(self._responses, fields, urgency)
-            reservation_of(request.scope).hold(len(turn.raw))
+        if self.method == "responses" and is_stateful(fields):
+            stateful = await StatefulRequest.load(self._responses, fields, urgency)
+            reservation_of(request.scope).hold(len(stateful.raw))
             if streams:
-                response = EventStream(turn.stream(model), self._dialect)
+                response = EventStream(stateful.stream(model), self._dialect)
             else:
-                response = JsonResponse(await turn.respond(model))
+                response = JsonResponse(await stateful.respond(model))
         elif streams:
             response = EventStream(model.stream(self.method, fields, raw), self._dialect)
         else:

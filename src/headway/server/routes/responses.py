@@ -13,7 +13,7 @@ from headway.protocols.parsing import parse_body
 from headway.server.middleware.tracking import set_request_urgency
 from headway.server.replies import JsonResponse, list_response
 from headway.server.request import UrgencyHeaders
-from headway.server.responses.store import WHY_MISSING, ResponseStore
+from headway.server.responses.store import ResponseStore
 from headway.server.transport.capacity import reservation_of
 from headway.urgency import Urgency
 from headway.validation.values import Json
@@ -48,14 +48,14 @@ class ResponseRoutes:
             raise InvalidRequest("stream is not supported for a stored response", "stream")
         id = request.path_params["response_id"]
         if not (response := await self._store.response(id, _admit(request))):
-            raise _missing(id)
+            raise self._not_found(id)
         return Response(response, media_type="application/json")
 
     async def delete(self, request: Request) -> Response:
         """Deletes a stored response. Later responses keep their whole conversations."""
         id = request.path_params["response_id"]
         if not await self._store.delete(id, _admit(request)):
-            raise _missing(id)
+            raise self._not_found(id)
         return JsonResponse({"id": id, "object": "response", "deleted": True})
 
     async def list_input_items(self, request: Request) -> Response:
@@ -63,7 +63,7 @@ class ResponseRoutes:
         query = parse_body(ItemsQuery, dict(request.query_params))
         id = request.path_params["response_id"]
         if not (conversation := await self._store.conversation(id, _admit(request))):
-            raise _missing(id)
+            raise self._not_found(id)
         items = list(zip(conversation.ids, conversation.items, strict=True))
         del items[len(items) - conversation.num_outputs :]
         if query.order == "desc":
@@ -77,16 +77,15 @@ class ResponseRoutes:
         end = start + query.limit
         return list_response([_listed(*each) for each in items[start:end]], end < len(items))
 
+    def _not_found(self, id: str) -> NotFound:
+        return NotFound(self._store.not_found("Response", id), "response_id")
+
 
 def _admit(request: Request) -> Urgency:
     urgency = UrgencyHeaders.parse(request.scope).urgency(None)
     set_request_urgency(request.scope, urgency)
     reservation_of(request.scope).admit(urgency)
     return urgency
-
-
-def _missing(id: str) -> NotFound:
-    return NotFound(f"Response with id {id!r:.100} not found. {WHY_MISSING}", "response_id")
 
 
 def _listed(id: str, item: Json) -> Json:

@@ -52,18 +52,20 @@ class Reservation:
     body_bytes: int = 0
     is_admitted: bool = False
     is_transfer: bool = False
+    share: float = 1
+    """Of each limit. It is less for bulk work, once `admit` knows the request as such."""
 
     def hold(self, size: int) -> None:
         """Counts a chunk of the body that stays in memory."""
         self.body_bytes += size
         self.usage.body_bytes += size
-        self._check_memory(1)
+        self._check_memory()
 
     def admit(self, urgency: Urgency) -> None:
         """Counts a request that may take long. An eighth of the connections are for probes."""
-        share = BULK_SHARE if urgency.priority_class is PriorityClass.BULK else 1
-        self._check_memory(share)
-        if self.usage.requests >= max_connections() * 7 // 8 * share:
+        self.share = BULK_SHARE if urgency.priority_class is PriorityClass.BULK else 1
+        self._check_memory()
+        if self.usage.requests >= max_connections() * 7 // 8 * self.share:
             raise PortFull(
                 f"the server has {self.usage.requests:,} requests open, and no connection for more"
             )
@@ -82,8 +84,9 @@ class Reservation:
         self.usage.requests -= self.is_admitted
         self.usage.transfers -= self.is_transfer
 
-    def _check_memory(self, share: float) -> None:
-        if self.body_bytes > SMALL_BODY_BYTES and self.usage.body_bytes > MAX_BODIES_BYTES * share:
+    def _check_memory(self) -> None:
+        limit = MAX_BODIES_BYTES * self.share
+        if self.body_bytes > SMALL_BODY_BYTES and self.usage.body_bytes > limit:
             held = self.usage.body_bytes >> 20
             raise PortFull(f"the server already holds {held} MiB of requests' bodies")
 
