@@ -77,6 +77,13 @@ def test_where_a_template_drops_old_thinking_the_cache_has_all_before_it(model, 
     assert turns[-1].cached_tokens >= 0.99 * turns[0].prompt_tokens
 
 
+def test_the_model_is_told_of_an_image_that_the_user_attaches(model, user):
+    configure(user)
+    with model.replying("I cannot see it.") as turns:
+        assert user.run(EXEC, "What is this?", "--image", user.screenshot) == "I cannot see it."
+    assert "An image was left out" in turns[0].prompt
+
+
 def test_a_patch_is_held_to_its_grammar(model, user):
     configure(user, catalog={}, config=CONFIG + "stream_max_retries = 0\nrequest_max_retries = 0\n")
     patch = Call("apply_patch", {"input": PATCH.replace("Update", "Rewrite")})

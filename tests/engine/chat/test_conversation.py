@@ -167,6 +167,7 @@ def test_a_reply_keeps_its_thinking_tags_but_cannot_forge_a_result(tmp_path):
         [say("user", "?"), calling("a"), result("a", "Attached"), say("user", [IMAGE])],
         [say("user", [IMAGE]), say("assistant", "?"), say("user", "?")],
         [say("user", [IMAGE]), say("user", "Never mind")],
+        [say("system", [IMAGE]), say("user", "?")],
     ],
 )
 def test_the_model_is_told_of_an_image_in_a_result_or_an_earlier_turn(processors, messages):
@@ -174,9 +175,11 @@ def test_the_model_is_told_of_an_image_in_a_result_or_an_earlier_turn(processors
 
 
 @pytest.mark.parametrize("after", [[], [say("system", "?")]])
-def test_an_image_in_the_users_newest_message_is_refused(processors, after):
+def test_an_image_in_the_users_newest_message_is_refused_only_without_tools(processors, after):
+    inputs, messages = processors["hermes"], [say("user", [IMAGE]), *after]
+    assert "[An image was left out here" in text_of(inputs, messages, tool_options=TOOLS)
     with pytest.raises(InvalidRequest, match=r"messages\[0\].content\[0\] .* reads only text"):
-        processors["hermes"].chat_prompt([say("user", [IMAGE]), *after])
+        inputs.chat_prompt(messages)
 
 
 def test_a_next_turn_tokenises_only_what_is_new_to_its_tenant(processors):

@@ -56,7 +56,6 @@ class Conversation:
 
     def checked(self) -> "Conversation":
         """Checks what the user gave, and returns a copy with its messages in one form."""
-        chat = replace(self, messages=checked_messages(self.messages))
         if not isinstance(self.variables, Mapping):
             raise refusal("chat_template_kwargs", "map names to values", self.variables)
         for name in ("messages", "add_generation_prompt"):
@@ -65,6 +64,7 @@ class Conversation:
                     f"chat_template_kwargs cannot set {name}; give it as a field of its own",
                     "chat_template_kwargs",
                 )
+        chat = replace(self, messages=checked_messages(self.messages, has_tools=self._has_tools))
         shown = chat._shown()
         if self.tools and "tools" not in shown and not self.format.is_prompted:
             # A template may hide the tools from one chat, as SmolLM3's does on /system_override.
@@ -90,12 +90,16 @@ class Conversation:
         )
 
     @property
+    def _has_tools(self) -> bool:
+        """`headway.llm` gives its tools as a variable of the template."""
+        return bool(self.tools) or self.variables.get("tools") is not None
+
+    @property
     def _traits(self) -> TemplateTraits:
         has_calls = any("tool_calls" in message for message in self.messages)
         if self.format.is_prompted and (self.tools or has_calls):
             return self.conventions.prompted
-        has_tools = self.tools or self.variables.get("tools") is not None
-        return self.conventions.with_tools if has_tools else self.conventions.plain
+        return self.conventions.with_tools if self._has_tools else self.conventions.plain
 
     def _prepared(self) -> "Conversation":
         """Makes the changes that read the user's text, which must come before it is escaped."""

@@ -1,4 +1,4 @@
-"""Checks the messages that a client sends, and gives them one form."""
+"""Checks the messages that a client sends, gives them one form, and pairs results with calls."""
 
 import json
 from collections import defaultdict, deque
@@ -27,12 +27,18 @@ _ATTACHMENTS = {
 """What the model is told was left out, for each type of part that is not text."""
 
 
-def checked_messages(messages: Sequence[Message]) -> list[Message]:
+def checked_messages(messages: Sequence[Message], *, has_tools: bool) -> list[Message]:
+    """An attachment, such as an image, becomes a note, except in a plain chat's newest question.
+
+    That question has no answer without it, and its author can take it off. Agents keep what was
+    refused and send it with every later request, so a refusal would end their conversation.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise refusal("messages", "be a list of at least one message", messages)
-    newest = _unanswered_user(messages)
+    roles = [each.get("role") if isinstance(each, Mapping) else None for each in messages]
+    question = None if has_tools or "tool" in roles else _newest_question(roles)
     return [
-        _normalised(message, f"messages[{i}]", is_newest=i == newest)
+        _normalised(message, f"messages[{i}]", needs_text=i == question)
         for i, message in enumerate(messages)
     ]
 
@@ -90,18 +96,13 @@ def _id(given: object, is_short: bool) -> str:
     return blake2b(id.encode(errors="replace")).hexdigest()[:_SHORT_ID_LENGTH]
 
 
-def _unanswered_user(messages: Sequence[object]) -> int | None:
-    """The index of the user's last message, unless a reply follows it or a result precedes it.
-
-    OpenAI takes no image in a tool's result, so agents send one as the user's, after the result.
-    """
-    roles = [x.get("role") if isinstance(x, Mapping) else None for x in messages]
-    i = max((i for i, role in enumerate(roles) if role == "user"), default=0)
-    is_answered = "assistant" in roles[i:-1]  # the last message may be a prefill
-    return None if is_answered or roles[i] != "user" or (i and roles[i - 1] == "tool") else i
+def _newest_question(roles: list[object]) -> int | None:
+    """The index of the user's last message, unless it has a reply. A prefill is not yet one."""
+    last = max((i for i, role in enumerate(roles) if role == "user"), default=None)
+    return None if last is None or "assistant" in roles[last:-1] else last
 
 
-def _normalised(message: object, where: str, *, is_newest: bool) -> Message:
+def _normalised(message: object, where: str, *, needs_text: bool) -> Message:
     """The message with its content as one string, and its thinking as `reasoning_content`."""
     if not isinstance(message, Mapping):
         raise invalid(f"{where} must have a role and a content; got {message!r:.60}")
@@ -117,9 +118,6 @@ def _normalised(message: object, where: str, *, is_newest: bool) -> Message:
             others["reasoning_content"] = others[key]
     if not isinstance(thought := others.get("reasoning_content", ""), str):
         raise invalid(f"{where}.reasoning_content must be a string; got {thought!r:.60}")
-    # Whoever has just attached an image can take it off. Clients send earlier turns and tools'
-    # results again with every request, so to refuse an image there would end the conversation.
-    needs_text = is_newest or role in SYSTEM_ROLES
     content = _text(message.get("content"), f"{where}.content", needs_text=needs_text)
     return {**others, "role": role, "content": content}
 
