@@ -34,7 +34,6 @@ GRAMMARS = [
     r'start: "\n"{2,5} "a"~2 ("\"" | "n")~1..4 "\t"{3,}',
     r"start: /^(?i:a\W)(?s)(?P<x>.){2}[]a[:space:]]+?\p{L}?$/",
     "start: /a \\n # why\n [\\\\ b]/x /(?-u:\\s)|\\x22{0}[\\s&&[^\\n]]/",
-    'start: A "\\t" B\nA: /[a"\\n]*/ & ~/(?s:.*)\\n\\n(?s:.*)/\nB: /[ab"]+/ & ~/".*/',
     *(f'start: X "\\""?\n%import common.{name} -> X' for name in [*COMMON.split(), "NUMBER"]),
 ]
 
@@ -126,6 +125,7 @@ def test_raw_text_ends_at_its_closer_and_only_when_it_is_whole(lark, good, bad, 
         ("start: missing", "unknown name"),
         ("start: /(?=a)/", "look-around"),
         ('start: %json {"type": "object"}', "cannot use %json"),
+        ('start: A\nA: /[ab]+/ & ~"a"', "cannot use &"),
         ("start: <|end|>", r"cannot use <\|end\|>"),
         ("start: a\na[lazy]: /.*x/", "the options of a"),
         ('start: "a" start', "no text matches"),

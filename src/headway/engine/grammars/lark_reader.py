@@ -1,9 +1,13 @@
-"""Reads a grammar in llguidance's dialect of Lark as a tree, down to single characters."""
+"""Reads a grammar in llguidance's dialect of Lark as a tree, down to single characters.
+
+llguidance does not expose its own tree, and the `lark` package and `re` read other dialects. Only
+the structure is parsed here: a character class stays text, for llguidance to interpret.
+"""
 
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
@@ -49,16 +53,6 @@ class Alternation(Node):
 
 
 @dataclass(eq=False)
-class Intersection(Node):
-    items: list[Node]
-
-
-@dataclass(eq=False)
-class Complement(Node):
-    item: Node
-
-
-@dataclass(eq=False)
 class Repetition(Node):
     item: Node
     least: int
@@ -83,9 +77,9 @@ def _names(node: Node) -> Iterator[str]:
     match node:
         case Name(name):
             yield name
-        case Lexeme(item) | Complement(item) | Repetition(item):
+        case Lexeme(item) | Repetition(item):
             yield from _names(item)
-        case Concatenation(items) | Alternation(items) | Intersection(items):
+        case Concatenation(items) | Alternation(items):
             for each in items:
                 yield from _names(each)
 
@@ -124,7 +118,7 @@ _LARK_TOKEN = re.compile(
     | (?P<quantifier> {_QUANTIFIER} | ~\s*\d+(?:\s*\.\.\s*\d+)? )
     | (?P<name> _?[a-z][_a-z0-9-]* )
     | (?P<terminal> _?[A-Z][_A-Z0-9-]* )
-    | (?P<symbol> %ignore | [\n|&~()\[\]] | :(?!:) )
+    | (?P<symbol> %ignore | [\n|()\[\]] | :(?!:) )
     | (?P<other> \S+ )
     """,
     re.VERBOSE | re.MULTILINE,
@@ -163,7 +157,7 @@ def read_lark(lark: str) -> LarkGrammar:
     return grammar
 
 
-def read_regex(regex: str, flags: str = "") -> Node:
+def _read_regex(regex: str, flags: str = "") -> Node:
     """`regex` must compile, in the syntax of Rust's `regex` crate."""
     return _Parser(deque(_regex_tokens(regex, flags))).alternation()
 
@@ -175,7 +169,7 @@ def _lark_tokens(lark: str) -> Iterator[_Token]:
             case "imports":
                 for name in re.findall(r"\w+", found["names"]):
                     path = f"common.{name}"
-                    node = read_regex(_COMMON[path]) if path in _COMMON else Name(path)
+                    node = _read_regex(_COMMON[path]) if path in _COMMON else Name(path)
                     yield from (Name(found["alias"] or name), ":", node, "\n")
             case "range":
                 low, high = (_patterns(found[end])[0] for end in ("low", "high"))
@@ -186,7 +180,7 @@ def _lark_tokens(lark: str) -> Iterator[_Token]:
                 yield Lexeme(Concatenation([Character(each, flags) for each in patterns]))
             case "regex":
                 regex, _, flags = text[1:].rpartition("/")
-                yield Lexeme(read_regex(regex, flags))
+                yield Lexeme(_read_regex(regex, flags))
             case "quantifier":
                 yield _quantifier(text)
             case "name":
@@ -216,9 +210,9 @@ def _regex_tokens(regex: str, flags: str) -> Iterator[_Token]:
         position = _class_end(regex, position) if found[0] == "[" else found.end()
         match found.lastgroup:
             case "flags":
-                scopes[-1] = _changed(scopes[-1], found[0][2:-1])
+                scopes[-1] = _changed_flags(scopes[-1], found[0][2:-1])
             case "group":
-                scopes.append(_changed(scopes[-1], found["own"] or ""))
+                scopes.append(_changed_flags(scopes[-1], found["own"] or ""))
                 yield "("
             case "symbol":
                 if found[0] == ")":
@@ -231,7 +225,7 @@ def _regex_tokens(regex: str, flags: str) -> Iterator[_Token]:
                 yield Character(regex[found.start() : position], f"(?{letters})")
 
 
-def _changed(flags: set[str], change: str) -> set[str]:
+def _changed_flags(flags: set[str], change: str) -> set[str]:
     added, _, removed = change.partition("-")
     return (flags | set(added)) - set(removed)
 
@@ -267,38 +261,27 @@ class _Parser:
         return is_next
 
     def alternation(self) -> Node:
-        items = [self._intersection()]
+        items = [self._concatenation()]
         while self.take("|"):
-            items.append(self._intersection())
-        return _joined(Alternation, items)
+            items.append(self._concatenation())
+        return items[0] if len(items) == 1 else Alternation(items)
 
-    def _intersection(self) -> Node:
-        items = [_joined(Concatenation, self._repetitions())]
-        while self.take("&"):
-            items.append(_joined(Concatenation, self._repetitions()))
-        return _joined(Intersection, items)
-
-    def _repetitions(self) -> Iterator[Node]:
-        while self._tokens and self._tokens[0] not in ("|", "&", ")", "]", "\n"):
+    def _concatenation(self) -> Node:
+        items = []
+        while self._tokens and self._tokens[0] not in ("|", ")", "]", "\n"):
             node = self._atom()
             while self._tokens and isinstance(quantifier := self._tokens[0], _Quantifier):
                 self._tokens.popleft()
                 node = Repetition(node, *quantifier)
-            yield node
+            items.append(node)
+        return items[0] if len(items) == 1 else Concatenation(items)
 
     def _atom(self) -> Node:
         match token := self._tokens.popleft():
             case Node():
                 return token
-            case "~":
-                return Complement(self._atom())
             case "(" | "[":
                 node = self.alternation()
-                self._tokens.popleft()
+                self._tokens.popleft()  # the closing bracket
                 return node if token == "(" else Repetition(node, 0, 1)
         raise _unsupported(str(token))
-
-
-def _joined(kind: type[Concatenation | Alternation | Intersection], items: Iterable[Node]) -> Node:
-    nodes = list(items)
-    return nodes[0] if len(nodes) == 1 else kind(nodes)

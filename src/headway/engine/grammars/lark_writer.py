@@ -10,22 +10,18 @@ from llguidance import LLMatcher, LLTokenizer
 from headway.engine.grammars.lark_reader import (
     Alternation,
     Character,
-    Complement,
     Concatenation,
-    Intersection,
     LarkGrammar,
     Lexeme,
     Name,
     Node,
     Repetition,
-    read_regex,
 )
 from headway.engine.structured_outputs import invalid, literal
 
 BACKSLASH = literal("\\")
 _TERMINAL = re.compile(r"\bT\d+\b")
 _NOTHING = r"/[^\s\S]/"
-_ANY_TEXT = read_regex(".*", "s")
 
 Spellings = Callable[[Character], tuple[str | None, str | None]]
 """Gives two regexes: for the characters that need no escape, and for what follows the others'
@@ -33,6 +29,7 @@ backslash. Each is None if there are no such characters."""
 Variant = tuple[Node, bool, bool]
 """A symbol, with the states before it and after it. What a state means is up to the caller."""
 Option = list[Variant | str]
+"""One alternative of a rule. A string is a terminal's name or a literal."""
 
 
 class Terminals:
@@ -47,7 +44,7 @@ class Terminals:
         self.whole = cache(self._whole)
         self.nonempty = cache(self._nonempty)
 
-    def complete(self, rules: str) -> str:
+    def with_definitions(self, rules: str) -> str:
         """The rules, and then the terminals that they need."""
         lines, unread = dict[str, str](), [rules]
         while unread:
@@ -58,14 +55,15 @@ class Terminals:
         return rules + "".join(lines.values())
 
     def define(self, text: str) -> str:
+        """The name of a terminal with this definition."""
         name = self._names.setdefault(text, f"T{len(self._names)}")
         is_import = text.startswith("common.")
         self._lines[name] = f"%import {text} -> {name}\n" if is_import else f"{name}: {text}\n"
         return name
 
-    def intersection(self, texts: Iterable[str]) -> str | None:
-        name = self.define(" & ".join(texts))
-        return name if first_bytes(self.complete(f"start: {name}\n")) else None
+    def is_satisfiable(self, text: str) -> bool:
+        """Whether this definition matches some text that is not empty."""
+        return bool(first_bytes(self.with_definitions(f"start: {self.define(text)}\n")))
 
     def _can_be_empty(self, node: Node) -> bool:
         match node:
@@ -73,17 +71,16 @@ class Terminals:
                 return self.can_be_empty(self._definitions[name])
             case Lexeme(item):
                 return self.can_be_empty(item)
-            case Concatenation(items) | Intersection(items):
+            case Concatenation(items):
                 return all(map(self.can_be_empty, items))
             case Alternation(items):
                 return any(map(self.can_be_empty, items))
-            case Complement(item):
-                return not self.can_be_empty(item)
             case Repetition(item, least):
                 return not least or self.can_be_empty(item)
         return False
 
     def _whole(self, node: Node) -> str:
+        """All of the node's texts, with every escape in full."""
         match node:
             case Character():
                 plain, escape = self._spellings(node)
@@ -97,17 +94,14 @@ class Terminals:
                 return self.define(" ".join(map(self.whole, items)) or '""')
             case Alternation(items):
                 return self.define(" | ".join(map(self.whole, items)))
-            case Intersection(items):
-                return self.define(" & ".join(map(self.whole, items)))
-            case Complement(item):
-                return self.define(f"{self.whole(_ANY_TEXT)} & ~{self.whole(item)}")
             case Repetition(item, least, most):
                 bounds = f"{{{least},{most or ''}}}"
                 return self.define('""' if most == 0 else self.whole(item) + bounds)
         raise AssertionError(node)
 
     def _nonempty(self, node: Node, is_escaped: bool) -> str | None:
-        """The texts that begin with an escape, less its backslash, or else with no escape."""
+        """If `is_escaped`, the node's texts that begin with an escape, less its backslash.
+        Otherwise those that begin with a plain character."""
         match node:
             case Character():
                 return self._spellings(node)[is_escaped]
@@ -121,15 +115,6 @@ class Terminals:
                 return self._either(self._from_each_start(items, is_escaped))
             case Alternation(items):
                 return self._either(self.nonempty(each, is_escaped) for each in items)
-            case Intersection(items):
-                return self.intersection(
-                    self.nonempty(each, is_escaped) or _NOTHING for each in items
-                )
-            case Complement(item):
-                excluded = self.nonempty(item, is_escaped) or _NOTHING
-                return self.intersection(
-                    [f"{self.nonempty(_ANY_TEXT, is_escaped)}", f"~{excluded}"]
-                )
             case Repetition(item, least, most):
                 if most == 0 or not (first := self.nonempty(item, is_escaped)):
                     return None
@@ -138,6 +123,7 @@ class Terminals:
         raise AssertionError(node)
 
     def _from_each_start(self, items: list[Node], is_escaped: bool) -> Iterator[str]:
+        """A definition for each item in which a text's first character can lie."""
         for i, item in enumerate(items):
             if first := self.nonempty(item, is_escaped):
                 yield " ".join([first, *map(self.whole, items[i + 1 :])])
@@ -150,6 +136,7 @@ class Terminals:
 
 
 def first_bytes(lark: str) -> set[int]:
+    """The bytes with which a text of this grammar can begin."""
     mask = LLMatcher(_byte_tokenizer(), lark, log_level=0).compute_logit_bias()
     return {byte for byte in range(255) if mask[byte]}
 
@@ -157,6 +144,10 @@ def first_bytes(lark: str) -> set[int]:
 @cache
 def _byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
+
+
+class _BareLexeme(Lexeme):
+    """A lexeme that is not empty, without the ignored text after it."""
 
 
 class Rules:
@@ -175,12 +166,13 @@ class Rules:
         self._definitions = grammar.definitions
         self._terminals = terminals
         self._lexeme = lexeme
-        self._gap = Lexeme(Alternation(grammar.ignored))
-        self._gaps = [_repeated(self._gap, 0, None)] if grammar.ignored else []
+        self._ignored = Lexeme(Alternation(grammar.ignored))
+        self._gap = [_repeated(self._ignored, 0, None)] if grammar.ignored else []  # after a lexeme
         self._options: dict[Variant, list[Option]] = {}
         self._expanded = cache(self._expand)
 
     def write(self, starts: list[Option]) -> str:
+        """The whole grammar, whose start rule has these options."""
         root = (Node(), False, False)
         self._options[root] = starts
         unseen = [each for option in starts for each in option if isinstance(each, tuple)]
@@ -196,9 +188,10 @@ class Rules:
         for variant, name in names.items():
             written = (_written(option, names) for option in self._options[variant])
             lines.append(f"{name}: {' | '.join(filter(None, written))}\n")
-        return self._terminals.complete("".join(lines))
+        return self._terminals.with_definitions("".join(lines))
 
     def _name_productive(self) -> dict[Variant, str]:
+        """A rule's name for each variant that some text matches."""
         names: dict[Variant, str] = {}
         while True:
             known = len(names)
@@ -209,15 +202,16 @@ class Rules:
                 return names
 
     def _options_of(self, node: Node, before: bool, after: bool) -> Iterator[Option]:
-        if isinstance(node, _Read):
+        if isinstance(node, _BareLexeme):
             if terminal := self._lexeme(node.item, before, after):
                 yield [terminal]
             return
         for symbols in self._expanded(node):
-            if not symbols and before == after:
+            if symbols:
+                for between in product((False, True), repeat=len(symbols) - 1):
+                    yield list(zip(symbols, (before, *between), (*between, after), strict=True))
+            elif before == after:
                 yield []
-            for between in product((False, True), repeat=len(symbols) - 1) if symbols else ():
-                yield list(zip(symbols, (before, *between), (*between, after), strict=True))
 
     def _expand(self, node: Node) -> list[list[Node]]:
         """What a symbol may stand for: lists of at most two others, which keeps variants few."""
@@ -225,8 +219,8 @@ class Rules:
             case Name(name):
                 return [[self._definitions[name]]]
             case Lexeme(item):
-                read: list[Node] = [_Read(item), *(self._gaps if node is not self._gap else ())]
-                return [read, []] if self._terminals.can_be_empty(item) else [read]
+                symbols = [_BareLexeme(item), *(() if node is self._ignored else self._gap)]
+                return [symbols, []] if self._terminals.can_be_empty(item) else [symbols]
             case Concatenation([*first, last]) if len(first) > 1:
                 return [[reduce(lambda *pair: Concatenation(list(pair)), first), last]]
             case Concatenation(items):
@@ -236,10 +230,6 @@ class Rules:
             case Repetition(item, least, most):
                 return [[_repeated(item, least, most)]]
         raise AssertionError(node)
-
-
-class _Read(Lexeme):
-    """A lexeme that is not empty, without the ignored text after it."""
 
 
 def _written(option: Option, names: dict[Variant, str]) -> str | None:

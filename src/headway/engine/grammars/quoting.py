@@ -58,8 +58,8 @@ def followed_by(lark: str, closer: str) -> str:
             text = terminals.define(f"{text} & ~({_ANY} {end} {_ANY})")
             if not after:
                 return text
-            longer = f"{text} {literal(closer[0])} {_ANY}"
-            return terminals.intersection([text, longer]) and terminals.define(f"{text} {end}")
+            can_run_on = terminals.is_satisfiable(f"{text} & {text} {literal(closer[0])} {_ANY}")
+            return terminals.define(f"{text} {end}") if can_run_on else None
 
         rules, start = Rules(grammar, terminals, lexeme), grammar.definitions["start"]
         return rules.write([[(start, False, True)], [(start, False, False), end]])

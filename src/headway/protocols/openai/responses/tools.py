@@ -245,5 +245,5 @@ def _members(tools: Iterable[ResponsesTool]) -> Iterator[tuple[str | None, Clien
             for i, member in enumerate(tool.tools):
                 preface = tool.description and f"About all {tool.name} tools: {tool.description}"
                 yield tool.name, member, "" if i else preface
-        elif not isinstance(tool, HostedTool) and not is_hosted(tool):
+        elif isinstance(tool, ClientTool) and not is_hosted(tool):
             yield None, tool, ""
