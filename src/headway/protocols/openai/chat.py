@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -52,6 +52,8 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     thinking_token_budget: Integer | None = None
+    verbosity: Literal["low", "medium", "high"] = "medium"
+    """A hint for OpenAI's models, which no chat template reads."""
 
     @property
     def has_grammar(self) -> bool:
