@@ -1,9 +1,16 @@
 import gzip
+import json
 
 import pytest
 
 from headway.exceptions import InvalidRequest
-from headway.protocols.parsing import MAX_DEPTH, MAX_STRUCTURES, MAX_VALUES, parse_json
+from headway.protocols.parsing import (
+    MAX_DEPTH,
+    MAX_STRUCTURES,
+    MAX_VALUES,
+    parse_json,
+    without_images,
+)
 from headway.validation.values import renamed_fields
 
 
@@ -55,9 +62,19 @@ def test_a_compressed_body_is_named_as_such():
         (rb"\ud83d", "\ufffd"),
         (rb"\uDE00\ud83d\n", "\ufffd\ufffd\n"),
         (rb"\ud83d\ud83d\ude00 \\ud83d", "\ufffd😀 \\ud83d"),
-        (b"a\xed\xa0\xbd", "a\ufffd"),  # as Java's modified UTF-8 has it
+        (rb"\\ud83d\ude00\\\uD83D", "\\ud83d\ufffd\\\ufffd"),
     ],
 )
 def test_a_lone_surrogate_is_replaced_and_nothing_else_changes(spelled, text):
     raw = b'{"%b": ["%b", 0.1, 18446744073709551616]}' % (spelled, spelled)
     assert parse_json(raw) == {text: [text, 0.1, 2**64]}
+
+
+def test_images_are_read_whole_but_count_towards_no_limit():
+    image = "Ab/+" * 2**18
+    body = [{"data": image}, "cut \ud83d", f'"data:;base64,{image}"', f"data:;base64,{image}"] * 3
+    raw = json.dumps(body).encode()
+    assert parse_json(raw) == [each if each != "cut \ud83d" else "cut \ufffd" for each in body]
+    assert without_images(raw).count(image.encode()) == 3  # those in a text, before an escape
+    with pytest.raises(InvalidRequest, match="values"):
+        parse_json(raw[:-1] + b",0" * MAX_VALUES + b"]")

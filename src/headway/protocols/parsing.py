@@ -1,6 +1,5 @@
 """Turns JSON into a typed body, or into an `InvalidRequest` that names the field at fault."""
 
-import json
 import re
 import reprlib
 from codecs import BOM_UTF8
@@ -17,7 +16,6 @@ from pydantic import (
 from pydantic_core import PydanticCustomError, from_json
 
 from headway.exceptions import InvalidRequest
-from headway.validation.values import well_formed
 
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
@@ -29,13 +27,19 @@ MAX_DEPTH = 200
 MAX_VALUES = 500_000
 MAX_STRUCTURES = 100_000
 """Of lists, objects and keys. Each costs the parser several times what a number does."""
-_BASE64_START = re.compile(rb'(?:"data": ?"|;base64,)(?=[\w+/\\]{1024})')
+_BASE64_START = re.compile(rb'(?:"data": ?"|;base64,)(?=[\w+/]{1024})')
 _GZIP_START = b"\x1f\x8b"
-_SURROGATE_ERRORS = ("hex escape", "unicode code point")
+_LONE_SURROGATE = re.compile(
+    rb"""\\u[dD](?:
+        [89abAB]\w\w (?!\\u[dD][c-fC-F])  # a first half, with no second half after it
+      | (?<!\\u[dD][89abAB]\w\w\\u[dD]) [c-fC-F]\w\w  # a second half, with no first half before it
+    )""",
+    re.VERBOSE,
+)
 
 
 def parse_json(raw: bytes) -> object:
-    check_complexity(raw)
+    check_complexity(without_images(raw))
     try:
         return load_json(raw.removeprefix(BOM_UTF8))  # .NET and PowerShell send one
     except ValueError as error:
@@ -53,13 +57,16 @@ def load_json(raw: bytes) -> Any:
     try:
         return from_json(raw)
     except ValueError as error:
-        if not any(words in str(error) for words in _SURROGATE_ERRORS):
+        if "hex escape" not in str(error):
             raise
-    try:  # the standard library's parser is slower, but keeps surrogates
-        text = json.dumps(json.loads(raw.decode(errors="surrogatepass")), ensure_ascii=False)
-    except RecursionError:
-        raise ValueError("recursion limit exceeded") from None
-    return from_json(well_formed(text))
+    pieces = _split_at_images(raw)
+    pieces[::2] = map(_replace_lone_surrogates, pieces[::2])
+    return from_json(b"".join(pieces))
+
+
+def _replace_lone_surrogates(raw: bytes) -> bytes:
+    raw = raw.replace(rb"\\", rb"\u005c")  # so that every backslash left begins an escape
+    return _LONE_SURROGATE.sub(rb"\\ufffd", raw)
 
 
 def check_complexity(raw: bytes) -> None:
@@ -78,14 +85,29 @@ def check_complexity(raw: bytes) -> None:
         )
 
 
-def fits_without_images(raw: bytes) -> bool:
-    """Whether a body is within `MAX_BODY_BYTES`, not counting its long strings of base64."""
-    at, end = 0, MAX_BODY_BYTES
-    while end < len(raw) and (found := _BASE64_START.search(raw, at, end)):
-        if (at := raw.find(b'"', found.end())) < 0:
+def without_images(raw: bytes) -> bytes:
+    """The part of a body that counts towards its limits."""
+    return b"".join(_split_at_images(raw)[::2])
+
+
+def _split_at_images(raw: bytes) -> list[Any]:
+    """Like `re.split`: a large body's images are at the odd places, as views, between bytes.
+
+    An image is a long string of base64 with no escape in it. The parser skims such a string, at a
+    tenth of what it costs to count its punctuation.
+    """
+    if len(raw) <= MAX_BODY_BYTES:
+        return [raw]
+    pieces: list[bytes | memoryview] = []
+    taken, end, limit = 0, 0, MAX_BODY_BYTES
+    while found := _BASE64_START.search(raw, end, limit):
+        start, end = found.end(), raw.find(b'"', found.end())
+        if end < 0:
             break
-        end += at - found.end()
-    return len(raw) <= end
+        if raw.find(b"\\", start, end) < 0:
+            pieces += raw[taken:start], memoryview(raw)[start:end]
+            taken, limit = end, limit + end - start
+    return [*pieces, raw[taken:]]
 
 
 def parse_body(body_type: type[BodyT], value: object) -> BodyT:

@@ -11,9 +11,9 @@ from headway.protocols.dialects import dialect_at
 from headway.protocols.parsing import (
     MAX_BODY_BYTES,
     MAX_BODY_BYTES_WITH_IMAGES,
-    fits_without_images,
     parse_body,
     parse_json,
+    without_images,
 )
 from headway.protocols.routes import ROUTES
 from headway.server.middleware.tracking import set_request_urgency
@@ -42,7 +42,7 @@ class ModelEndpoint:
             raw = await read_body(request, limit)
         except ClientDisconnect:
             return
-        if not fits_without_images(raw):
+        if len(without_images(raw)) > MAX_BODY_BYTES:
             cause = f"is larger than the limit of {MAX_BODY_BYTES >> 20} MiB, not counting images"
             raise HTTPException(413, f"the body {cause}")
         send = start_timing(scope, send)
