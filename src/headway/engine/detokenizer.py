@@ -1,12 +1,10 @@
 """A reply's text, as its tokens arrive."""
 
 from codecs import getincrementaldecoder
-from typing import TYPE_CHECKING
 
 from headway.checkpoints import Tokenizer
-
-if TYPE_CHECKING:
-    from headway.engine.chat.thinking import ThinkingParser
+from headway.engine.chat.thinking import Thinking, ThinkingParser
+from headway.engine.overlap import start_of_overlap
 
 _Utf8Decoder = getincrementaldecoder("utf-8")
 
@@ -23,12 +21,12 @@ class Detokenizer:
         stop: tuple[str, ...],
         *,
         continues_text: bool,
-        thinking: "ThinkingParser | None" = None,
+        thinking: Thinking | None = None,
     ) -> None:
-        """With `thinking`, a stop string counts only in what that parser calls the answer."""
+        """`thinking` is for a chat, where a stop string counts only in the answer."""
         self._tokenizer = tokenizer
         self._stop = stop
-        self._thinking = thinking
+        self._parser = ThinkingParser(thinking) if thinking and stop else None
         self._decoder = _Utf8Decoder(errors="replace")  # holds an unfinished character's bytes
         self._held = ""  # the text from the first place where a stop string may yet begin
         self._answer = ""  # the characters of `_held` that are known to be answer
@@ -64,7 +62,7 @@ class Detokenizer:
             return text[: self._offsets[start]]
 
         safe = len(answer)
-        if not (is_last or (self._thinking and self._thinking.is_thinking)):
+        if not (is_last or (self._parser and self._parser.is_thinking)):  # no stop spans a thought
             safe = min(start_of_overlap(answer, stop) for stop in self._stop)
         cut = self._offsets[safe] if safe < len(answer) else len(text) - undecided
         self._held, self._answer = text[cut:], answer[safe:]
@@ -72,8 +70,8 @@ class Detokenizer:
         return text[:cut]
 
     def _hold(self, new: str, is_last: bool) -> int:
-        """Returns how many characters at the end may yet turn out to be answer or markup."""
-        start, parser = len(self._held), self._thinking
+        """Appends `new`. Returns how many characters at its end may yet be answer or markup."""
+        start, parser = len(self._held), self._parser
         self._held += new
         if not parser:
             self._add_answer(new, len(self._held))
@@ -89,11 +87,3 @@ class Detokenizer:
     def _add_answer(self, answer: str, end: int) -> None:
         self._answer += answer
         self._offsets += range(end - len(answer), end)
-
-
-def start_of_overlap(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts, or `len(text)` if none does."""
-    at = text.find(stop[:1], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[:1], at + 1)
-    return at if at >= 0 else len(text)

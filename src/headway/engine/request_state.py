@@ -8,7 +8,6 @@ from itertools import takewhile
 from headway.backends.interface import SampleRequest, Scoring, SequenceOutput
 from headway.backends.sampling import TokenLogprobs
 from headway.checkpoints import Tokenizer
-from headway.engine.chat.thinking import ThinkingParser
 from headway.engine.detokenizer import Detokenizer
 from headway.engine.grammars.messages import GrammarMask
 from headway.engine.line_limits import LineLimiter
@@ -40,7 +39,7 @@ class RequestState:
             tokenizer,
             request.stop,
             continues_text=request.continues_text,
-            thinking=None if request.thinking is None else ThinkingParser(request.thinking),
+            thinking=request.thinking,
         )
         self._lines = LineLimiter(request.line_limits) if request.line_limits else None
         for token in request.output:

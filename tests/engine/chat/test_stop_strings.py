@@ -45,7 +45,7 @@ def model(tmp_path_factory):
 @given(text=st.lists(FRAGMENTS, max_size=10).map("".join), stops=STOPS)
 def test_the_thought_is_whole_and_the_answer_ends_at_its_first_stop(input_processor, text, stops):
     tokenizer, thinking = input_processor.tokenizer, input_processor.chat_prompt(HELLO).thinking
-    reply = Detokenizer(tokenizer, stops, continues_text=True, thinking=ThinkingParser(thinking))
+    reply = Detokenizer(tokenizer, stops, continues_text=True, thinking=thinking)
 
     streamed = "".join(feed(reply, tokenizer, text)) + reply.flush()
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
-from headway.engine.detokenizer import start_of_overlap
+from headway.engine.overlap import start_of_overlap
 from headway.engine.schemas.references import follow_pointer
 from headway.models.reply_formats import LiteralArguments, TaggedArguments, ToolFormat, pattern
 from headway.validation.values import Json

@@ -9,7 +9,7 @@ from headway.engine.chat.argument_readers import argument_reader
 from headway.engine.chat.conversation import ChatPrompt
 from headway.engine.chat.thinking import ThinkingParser
 from headway.engine.chat.tools import Tool
-from headway.engine.detokenizer import start_of_overlap
+from headway.engine.overlap import start_of_overlap
 from headway.models.reply_formats import ToolFormat, pattern
 
 _FIRST_KEYS = ('{"name"', '{"type"', '{"parameters"')

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from headway.checkpoints import Tokenizer
 from headway.checkpoints.chat_template import ChatTemplate
-from headway.engine.detokenizer import start_of_overlap
+from headway.engine.overlap import start_of_overlap
 from headway.models.reply_formats import MARKER, THINK_TAGS, THINKING_FORMATS, ThinkingFormat
 
 
