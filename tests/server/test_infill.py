@@ -2,12 +2,20 @@
 
 import json
 
+import httpx
 import pytest
+from starlette.requests import Request
 
+from headway import serve
+from tests.deployments.conftest import port, runtime
+from tests.jobs.batches import outcome, request, submit
 from tests.manual import URL, examples
-from tests.server.process import serving, serving_all
+from tests.runtime.conftest import embedded_only
+from tests.server.process import PATIENCE, serving, serving_all
 from tests.server.wire import error_of, events_of, legacy_completions, reply_of
 from tests.tiny import NUM_TOKENS
+
+__all__ = ["port", "runtime"]
 
 PREFIX, SUFFIX, MIDDLE, REPOSITORY, SEPARATOR = range(NUM_TOKENS, NUM_TOKENS + 5)
 ASK = {"input_prefix": "the tide\n", "input_suffix": " a day", "n_predict": 8, "seed": 1}
@@ -159,6 +167,7 @@ def test_several_completions_are_alike_whole_streamed_and_through_an_upstream(co
         ({"input_suffix": None}, "input_suffix is required"),
         ({"input_extra": [{"filename": "a"}]}, "input_extra[0].text is required"),
         ({"n_cmpl": 0}, "n_cmpl must be"),
+        ({"n_cmpl": 17}, "n_cmpl must be"),
         ({"repeat_penalty": -1}, "repeat_penalty must be"),
         ({"mirostat": 2}, "mirostat is not supported"),
     ],
@@ -171,3 +180,28 @@ def test_a_bad_infill_is_refused_in_llama_cpps_format(coder, fields, says):
 
 def test_a_model_without_fim_tokens_says_so(server):
     assert "no tokens for filling in the middle" in error_of(infill(server), 400)["message"]
+
+
+def test_a_job_counts_its_tokens(coder):
+    lines = [request(0, "/infill", **ASK, n_cmpl=2, ignore_eos=True)]
+    batch, (line,), _ = outcome(coder, submit(coder, lines, "/infill"))
+    prompt_tokens = line["response"]["body"][0]["tokens_evaluated"]
+    assert (batch.usage.input_tokens, batch.usage.output_tokens) == (prompt_tokens, 2 * 8)
+
+
+@embedded_only
+def test_an_app_that_answers_the_path_keeps_it(runtime, port, tiny_coder):
+    def plain(body):
+        return ["the app"]
+
+    def whole(request: Request):
+        return ["the app"]
+
+    def answer_beside(function, prefix):
+        serve.run(serve.deployment(function).bind(), name="app", route_prefix=prefix)
+        return reply_of(httpx.post(f"http://127.0.0.1:{port}/infill", json=ASK, timeout=PATIENCE))
+
+    serve.run(serve.model(tiny_coder, device="cpu"), port=port, route_prefix="/model")
+    assert "content" in answer_beside(plain, "/")
+    assert answer_beside(plain, "/infill") == ["the app"]
+    assert answer_beside(whole, "/") == ["the app"]

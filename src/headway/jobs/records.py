@@ -172,6 +172,7 @@ _BREAKS = {b"\n": b" ", b"\r": b" "} | {
 }
 """Replacements for the characters at which some readers end a line."""
 _USAGE = b'"usage"'
+_INFILL_COUNTS = re.compile(rb'"(tokens_evaluated|tokens_predicted|cache_n)": ?(\d{1,9})\b')
 _UNANSWERED = Tally(failed=1, unanswered=1)
 _ERROR_LENGTH = 300
 
@@ -234,6 +235,8 @@ def _usage(reply: bytes) -> Tally:
         usage, _ = json.JSONDecoder().raw_decode(re.sub(r"^\s*:\s*", "", rest))
     except ValueError:
         usage = None
+    if not isinstance(usage, dict):
+        return _infill_usage(reply)
     cache_reads = _count(usage, "cache_read_input_tokens")  # not in Anthropic's input_tokens
     return Tally(
         completed=1,
@@ -245,6 +248,18 @@ def _usage(reply: bytes) -> Tally:
         reasoning_tokens=_count(usage, "completion_tokens_details", "reasoning_tokens")
         or _count(usage, "output_tokens_details", "reasoning_tokens")
         or _count(usage, "output_tokens_details", "thinking_tokens"),
+    )
+
+
+def _infill_usage(reply: bytes) -> Tally:
+    """llama.cpp's format has no usage. Each of its completions counts the prompt and itself."""
+    counts = _INFILL_COUNTS.findall(reply)
+    first = dict(reversed(counts))
+    return Tally(
+        completed=1,
+        input_tokens=int(first.get(b"tokens_evaluated", 0)),
+        cached_tokens=int(first.get(b"cache_n", 0)),
+        output_tokens=sum(int(count) for name, count in counts if name == b"tokens_predicted"),
     )
 
 

@@ -20,6 +20,8 @@ from headway.protocols.renderer import ReplyIdentity, ReplyRenderer
 from headway.urgency import Urgency
 from headway.validation.values import Json, renamed_fields
 
+MAX_COMPLETIONS = 16
+"""Each repeats the prompt in its reply, and an editor shows only a few."""
 MAX_SNIPPETS = 1024
 MAX_RESPONSE_FIELDS = 256
 REPLY_TOKENS = 256
@@ -79,8 +81,8 @@ class InfillBody(Body):
     """The end of the prefix. Editors send the cursor's line here."""
     n_predict: Annotated[Integer, Field(ge=-1)] | None = None
     max_tokens: Annotated[Integer, Field(ge=-1)] = -1
-    n_cmpl: Integer | None = None
-    n: Integer = 1
+    n_cmpl: Annotated[Integer, Field(le=MAX_COMPLETIONS)] | None = None
+    n: Annotated[Integer, Field(le=MAX_COMPLETIONS)] = 1
     n_indent: Annotated[Integer, Field(ge=0)] = 0
     t_max_predict_ms: float = 0
     stream: bool = False

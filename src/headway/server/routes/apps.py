@@ -19,7 +19,7 @@ from headway.deployments.specs import RoutingTable
 from headway.exceptions import DeadlineExceeded, HeadwayError
 from headway.hosting.catalogue import Catalogue, ServedApp
 from headway.protocols.parsing import MAX_BODY_BYTES, parse_json
-from headway.protocols.routes import METHODS
+from headway.protocols.routes import METHODS, ROUTES
 from headway.server.middleware.auth import Access, access_to
 from headway.server.middleware.tracking import set_request_urgency
 from headway.server.request import UrgencyHeaders, read_body, start_timing, while_connected
@@ -55,7 +55,7 @@ class AppRoute(BaseRoute):
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         path = scope["path"]
         app = self._catalogue.app(path) if access_to(path) is Access.ANY_KEY else None
-        if app and (path in _MODEL_PATHS or f"{path}/".startswith(_MODEL_PREFIXES)):
+        if app and _is_models_path(path, app):
             app = None if self._catalogue.models else app
         return (Match.FULL, {"served_app": app}) if app else (Match.NONE, {})
 
@@ -78,6 +78,14 @@ class AppRoute(BaseRoute):
         deadline = urgency.deadline
         work = answer(send) if deadline is None else _answer_by(deadline, answer, send)
         await while_connected(receive, work)
+
+
+def _is_models_path(path: str, app: ServedApp) -> bool:
+    """Whether a served model takes this path from the app. `/infill` is in neither OpenAI's API nor
+    vLLM's, so it is left to an app that may answer it."""
+    if path == ROUTES["infill"].path:
+        return app.entrypoint.style != "asgi" and app.prefix != path
+    return path in _MODEL_PATHS or f"{path}/".startswith(_MODEL_PREFIXES)
 
 
 def warn_of_hidden_apps(table: RoutingTable) -> None:
