@@ -140,3 +140,11 @@ def test_it_knows_a_prompt_that_is_too_long_and_compacts_when_asked(model, user)
         compact(user, first["thread_id"])
         assert user.run(EXEC, "resume", "--last", "Go on.") == "It is out."
     assert "the tide is out" in turns[-1].prompt
+
+
+def test_it_shows_the_models_thinking(model, user):
+    configure(user)
+    with model.replying("It is out."):
+        events = map(json.loads, user.run(EXEC, "--json", "How is the tide?").splitlines())
+    items = [event["item"] for event in events if event["type"] == "item.completed"]
+    assert [item["text"].strip() for item in items if item["type"] == "reasoning"] == [THOUGHT]
