@@ -153,6 +153,18 @@ def test_a_damaged_database_is_named_and_the_other_works(jobs, tmp_path):
     asyncio.run(scenario())
 
 
+def test_a_conversation_with_a_damaged_item_is_refused(jobs, database):
+    database.add("ours", [item(0)], response(1))
+    database.close()
+    path = jobs.folder.responses("urgent")
+    path.write_bytes(path.read_bytes().replace(b"<0>", bytes(3)))
+    with (
+        closing(ResponseDatabase(jobs, "urgent")) as damaged,
+        pytest.raises(StorageError, match="a stored item is damaged"),
+    ):
+        damaged.conversation("ours", "1")
+
+
 def test_urgent_work_does_not_wait_for_a_bulk_write(jobs):
     began, may_end = Event(), Event()
 

@@ -153,8 +153,11 @@ class ResponseDatabase:
         last_item, num_outputs = row
         with self._transaction() as database:
             rows = database.execute(_CONVERSATION, (last_item,)).fetchall()
-        items, ids = [from_json(body) for _, body in rows], [id for id, _ in rows]
-        return StoredConversation(items, ids, num_outputs)
+        try:
+            items = [from_json(body) for _, body in rows]
+        except ValueError:  # SQLite checks its own structures, but not what a row holds
+            raise StorageError(f"cannot use {self._path}: a stored item is damaged") from None
+        return StoredConversation(items, [id for id, _ in rows], num_outputs)
 
     def items(self, tenant: str, ids: Sequence[str]) -> dict[str, bytes]:
         """Those that exist, as JSON. It stops once they are more than a request may hold."""
