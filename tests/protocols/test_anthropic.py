@@ -61,6 +61,7 @@ def test_the_billing_header_is_dropped_and_no_instruction_with_it(system, rest):
 def test_the_chat_has_only_what_the_client_asked_for():
     assert translated(HELLO).chat == {"messages": [HELLO], "max_tokens": 9}
     ignored = {"context_management": {"edits": []}, "metadata": {"user_id": "a"}}
+    ignored["thread"] = {"type": "create"}
     hosted = {"tools": [{"type": "web_search_20250305"}], "tool_choice": {"type": "auto"}}
     assert translated(HELLO, **ignored, **hosted).chat == translated(HELLO).chat
 
@@ -136,6 +137,7 @@ def test_a_deferred_tool_is_defined_where_it_is_loaded():
     tools = [tool("search"), tool("tide", defer_loading=True)]
     found = result({"type": "tool_reference", "tool_name": "tide"})
     assert offered(HELLO, tools=tools) == {"search": False}
+    assert offered(HELLO, tools=tools[1:]) == {"tide": False}
     assert offered(found, tools=tools) == {"search": False, "tide": True}
     definition = json.dumps({"name": "tide", "parameters": {"type": "object"}})
     assert definition in translated(found, tools=tools).chat["messages"][0]["content"]

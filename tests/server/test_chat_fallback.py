@@ -151,21 +151,53 @@ def test_an_agents_request_is_fitted_to_what_the_engine_takes(front, proxy):
         ("assistant", ""),
         ("tool", "[An image was left out here: you cannot read it.]"),
     ]
+    assert "refused image_url parts for model" in front.log()
     (tool,) = last["tools"]
     assert (tool["function"]["name"], last["tool_choice"]) == ("Stay", "required")
 
 
-def test_a_prefill_is_continued_and_not_repeated(front, proxy):
-    proxy.script = [ANSWER]
+@pytest.mark.parametrize(("fields", "text"), [({"timings": {}}, "i"), ({}, "Hi")])
+def test_a_prefill_is_continued_and_only_llama_cpp_repeats_it(front, proxy, fields, text):
+    proxy.script = [(200, json.dumps(json.loads(ANSWER[1]) | fields))]
     reply = post(front, "messages", messages=[HELLO, {"role": "assistant", "content": "H"}])
-    assert reply_of(reply)["content"][0]["text"] == "i"
+    assert reply_of(reply)["content"][0]["text"] == text
     assert chats(proxy)[0]["continue_final_message"]
 
 
-def test_a_question_about_an_image_keeps_the_engines_refusal(front, proxy):
-    proxy.script = [(400, said("not a multimodal model"))]
+def test_a_question_about_an_image_keeps_the_engines_refusal_until_the_next(front, proxy):
+    proxy.script = [(400, said("not a multimodal model"))] * 2 + [ANSWER]
     reply = post(front, "messages", messages=[{"role": "user", "content": [IMAGE]}])
     assert anthropic_error_of(reply, 400)["message"] == "not a multimodal model"
+    image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+    assert reply_of(post(front, "responses", input=[image, HELLO]))["output"]
+    assert chats(proxy)[-1]["messages"][-1]["content"].endswith("cannot read it.]\n\nHello")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "The prompt is longer than the maximum model length. For image inputs, count multimodal",
+        "At most 1 image(s) may be provided in one prompt",
+        "Failed to load image or audio file",
+        "Unrecognized request argument supplied: chat_template_kwargs",
+    ],
+)
+def test_nothing_that_the_engine_could_read_or_the_client_named_is_dropped(front, proxy, message):
+    proxy.script = [(400, said(message))] * 3
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
+    turns = [HELLO, CALLING, {"role": "user", "content": [result]}]
+    reply = post(front, "messages", messages=turns, chat_template_kwargs={"a": 1})
+    assert message in anthropic_error_of(reply, 400)["message"]
+    first, last = chats(proxy)[0], chats(proxy)[-1]
+    assert (last["messages"], last["chat_template_kwargs"]) == (first["messages"], {"a": 1})
+
+
+def test_a_choice_of_tools_holds_on_an_engine_that_ignores_it(front, proxy):
+    proxy.script = [ANSWER]
+    reply_of(post(front, "messages", tools=TOOLS, tool_choice={"type": "none"}))
+    assert not chats(proxy)[0].keys() & {"tools", "tool_choice"}
+    reply = post(front, "messages", tool_choice={"type": "any"})
+    assert "tools lacks" in anthropic_error_of(reply, 400)["message"]
 
 
 @pytest.mark.parametrize(
@@ -173,6 +205,7 @@ def test_a_question_about_an_image_keeps_the_engines_refusal(front, proxy):
     [
         "request (120 tokens) exceeds the available context size (99 tokens), try increasing it",
         "This model's maximum context length is 99 tokens. However, your request has 120 input",
+        "The decoder prompt (length 120) is longer than the maximum model length of 99. Make",
         "The input (120 tokens) is longer than the model's context length (99 tokens).",
     ],
 )

@@ -97,7 +97,7 @@ def test_an_agents_prompt_is_cached_past_its_billing_header_and_its_screenshot(s
     )
     assert end["usage"]["input_tokens"] + end["usage"]["cache_read_input_tokens"] == total
     assert end["usage"]["cache_read_input_tokens"] >= 0.9 * total
-    assert (start["message"]["usage"] | {"output_tokens": 6}).items() <= end["usage"].items()
+    assert start["message"]["usage"] == {"input_tokens": total, "output_tokens": 0}
     count = post(server, "/v1/messages/count_tokens", **fields("c" * 40))
     assert reply_of(count) == {"input_tokens": total}
 
@@ -224,11 +224,14 @@ WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
         ({"thinking": {"budget_tokens": -1}}, "thinking.budget_tokens", "from 0"),
         ({"system": [{"type": "text"}]}, "system[0].text", "a string"),
         ({"tools": [WEB_SEARCH], "tool_choice": {"name": "web_search"}}, "tool_choice", "lacks"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type", "input_schema"),
+        ({"tools": [{"type": "function", "function": {}}]}, "tools[0].type", "input_schema"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema", "required"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice.name", "required"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences", "at most 64"),
         ({"output_config": {"format": ONE}}, "output_config.format", "contains"),
         ({"mcp_servers": [{}]}, "mcp_servers", "not supported"),
+        ({"thread": {"type": "continue", "previous_message_id": "a"}}, "thread", "not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -50,7 +50,7 @@ class SegmentWriter(Protocol):
 
     def whole(self, summary: ReplySummary) -> Json: ...
 
-    def started(self, prompt_tokens: int, cached_tokens: int) -> list[Json]: ...
+    def started(self, prompt_tokens: int) -> list[Json]: ...
 
     def opened(self, segment: Segment) -> list[Json]: ...
 
@@ -68,19 +68,17 @@ class ReplyTranslator:
     after another, and its stream ends with a chunk that holds the usage.
     """
 
-    def __init__(self, writer: SegmentWriter) -> None:
+    def __init__(self, writer: SegmentWriter, prompt_tokens: int = 0) -> None:
+        """An upstream counts `prompt_tokens` only at the end of its stream."""
         self._writer = writer
         self._segments: list[Segment] = []
         self._last_choice: Json = {}
-        self._events: list[Json] = []  # those that `events` has not returned yet
+        self._events = writer.started(prompt_tokens)  # those that `events` has not returned yet
 
     def whole(self, reply: Json) -> Json:
         (choice,) = reply["choices"]
         self._read(choice["message"], choice)
         return self._writer.whole(self._summary(reply["usage"]))
-
-    def start_stream(self, prompt_tokens: int, cached_tokens: int) -> None:
-        self._events += self._writer.started(prompt_tokens, cached_tokens)
 
     def events(self, chunks: Iterable[Json]) -> list[Json]:
         for chunk in chunks:

@@ -154,16 +154,12 @@ class _TranslatedRenderer(ReplyRenderer):
         self.requests = chat.requests
         self._chat = chat
         self._new_writer = new_writer
-        self._has_begun = False
 
     def start(self, identity: ReplyIdentity) -> None:
         self._chat.start(identity)
-        self._translator = ReplyTranslator(self._new_writer(identity))
+        self._translator = ReplyTranslator(self._new_writer(identity), self._chat.prompt_tokens)
 
     def chunks(self, deltas: Sequence[Delta]) -> list[Json]:
-        if not self._has_begun:
-            self._has_begun = True
-            self._translator.start_stream(self._chat.prompt_tokens, deltas[0].cached_tokens)
         return self._translator.events(self._chat.chunks(deltas))
 
     def collect(self, deltas: Sequence[Delta]) -> None:

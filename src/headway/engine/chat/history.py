@@ -17,7 +17,7 @@ THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 """Where clients put a reply's thinking, and where templates look for it."""
 
 _SHORT_ID_LENGTH = 9
-_ATTACHMENTS = {
+ATTACHMENTS = {
     "image_url": "An image",
     "input_audio": "A recording",
     "audio_url": "A recording",
@@ -28,15 +28,10 @@ _ATTACHMENTS = {
 
 
 def checked_messages(messages: Sequence[Message], *, has_tools: bool) -> list[Message]:
-    """An attachment, such as an image, becomes a note, except in a plain chat's newest question.
-
-    That question has no answer without it, and its author can take it off. Agents keep what was
-    refused and send it with every later request, so a refusal would end their conversation.
-    """
+    """An attachment, such as an image, becomes a note, except in the `plain_question`."""
     if not isinstance(messages, list | tuple) or not messages:
         raise refusal("messages", "be a list of at least one message", messages)
-    roles = [each.get("role") if isinstance(each, Mapping) else None for each in messages]
-    question = None if has_tools or "tool" in roles else _newest_question(roles)
+    question = plain_question(messages, has_tools=has_tools)
     return [
         _normalised(message, f"messages[{i}]", needs_text=i == question)
         for i, message in enumerate(messages)
@@ -96,10 +91,17 @@ def _id(given: object, is_short: bool) -> str:
     return blake2b(id.encode(errors="replace")).hexdigest()[:_SHORT_ID_LENGTH]
 
 
-def _newest_question(roles: list[object]) -> int | None:
-    """The index of the user's last message, unless it has a reply. A prefill is not yet one."""
+def plain_question(messages: Sequence[object], *, has_tools: bool) -> int | None:
+    """The index of the user's last message, if it awaits a reply and no tools are involved.
+
+    Only there is an attachment refused: the question has no answer without it, and its author can
+    take it off. Agents send what was refused with every later request, so they could not go on.
+    """
+    roles = [each.get("role") if isinstance(each, Mapping) else None for each in messages]
+    if has_tools or "tool" in roles:
+        return None
     last = max((i for i, role in enumerate(roles) if role == "user"), default=None)
-    return None if last is None or "assistant" in roles[last:-1] else last
+    return None if last is None or "assistant" in roles[last:-1] else last  # -1: a prefill
 
 
 def _normalised(message: object, where: str, *, needs_text: bool) -> Message:
@@ -156,9 +158,9 @@ def _text(content: object, where: str, *, needs_text: bool) -> str:
         match part:
             case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
-            case {"type": str(kind)} if kind in _ATTACHMENTS and not needs_text:
-                texts.append(f"[{_ATTACHMENTS[kind]} was left out here: you can read only text.]")
-            case {"type": str(kind)} if kind in _ATTACHMENTS:
+            case {"type": str(kind)} if kind in ATTACHMENTS and not needs_text:
+                texts.append(f"[{ATTACHMENTS[kind]} was left out here: you can read only text.]")
+            case {"type": str(kind)} if kind in ATTACHMENTS:
                 raise invalid(
                     f"{where}[{i}] has the type {kind!r}, but this model reads only text; "
                     "send the message without it"

@@ -1,12 +1,13 @@
 """Sends Responses and Messages as chats to an upstream engine that turns out to lack them."""
 
+import logging
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 from headway.exceptions import UpstreamError
 from headway.hosting.upstream.chat_replies import ChatReplyReader
-from headway.hosting.upstream.chat_requests import portable_chat, without_refused
+from headway.hosting.upstream.chat_requests import portable_chat, with_joined_turns, without_refused
 from headway.hosting.upstream.replies import prompt_tokens
 from headway.hosting.upstream.retries import ErrorClassifier
 from headway.protocols.body_types import BODY_TYPES
@@ -18,7 +19,11 @@ from headway.validation.values import Json
 
 T = TypeVar("T")
 
+logger = logging.getLogger("headway.serve")
+
 _TRANSLATED = {name: kind for name, kind in BODY_TYPES.items() if issubclass(kind, TranslatedBody)}
+_ENGINE_OPTIONS = {"chat_template_kwargs", "thinking_token_budget"}
+"""Neither API has these, so a client that gives one by name gets the engine's refusal of it."""
 
 
 class ReplyAdapter:
@@ -37,7 +42,6 @@ class _ChatAdapter(ReplyAdapter):
         self._prefill = chat["messages"][-1]["content"] if "continue_final_message" in chat else ""
         self._reader = ChatReplyReader()
         self._translator = ReplyTranslator(writer)
-        self._translator.start_stream(0, 0)  # engines count the prompt only at the end
 
     def whole(self, reply: object) -> object:
         return self._translator.whole(self._reader.whole(reply, self._prefill))
@@ -77,9 +81,8 @@ class ChatFallback:
                 try:
                     return await as_it_is(), ReplyAdapter()
                 except UpstreamError as error:
-                    if not (
-                        method in _TRANSLATED and self._errors.lacks_route(error, method, model)
-                    ):
+                    lacks_route = self._errors.lacks_route(error, method, model)
+                    if not (lacks_route and method in _TRANSLATED):
                         raise
             answer = await as_chat()
             self._lacking.add((method, model))
@@ -95,10 +98,20 @@ async def _send_as_chat(
     writer = translation.new_writer(ReplyIdentity.new(body["model"]))
     chat = portable_chat(translation.chat)
     adapter = _CountAdapter() if method == "count_tokens" else _ChatAdapter(writer, chat)
+    kept = {name for name in _ENGINE_OPTIONS if body.get(name) is not None}
+    dropped: list[str] = []
     while True:
         try:
-            return await send("chat", chat), adapter
+            answer = await send("chat", with_joined_turns(chat))
         except UpstreamError as error:
-            if (reduced := without_refused(chat, error)) is None:
-                raise
-            chat = reduced
+            blamed, chat = without_refused(chat, error, kept)
+            dropped.append(blamed)
+        else:
+            for blamed in dropped:
+                _warn_once(body["model"], blamed)
+            return answer, adapter
+
+
+@cache
+def _warn_once(model: str, blamed: str) -> None:
+    logger.warning("The upstream refused %s for %s, so a request went without", blamed, model)

@@ -50,14 +50,16 @@ class ChatReplyReader:
         self._counted: Json = {}  # the latest chunk that had a usage
 
     def whole(self, reply: object, prefill: str = "") -> Json:
-        """llama.cpp repeats the `prefill` that a whole reply continues, though not in a stream."""
+        """`prefill` is the text that the reply continues."""
         match reply:
             case {"choices": [{"message": dict(message)} as choice, *_]} if isinstance(reply, dict):
                 self._ending, self._counted = choice, reply
             case _:
                 raise UpstreamError(NOT_OPENAI)
         calls = [call | {"index": i} for i, call in enumerate(_objects(message.get("tool_calls")))]
-        content = _text(message.get("content")).removeprefix(prefill)
+        content = _text(message.get("content"))
+        if "timings" in reply:  # llama.cpp, which repeats it. From another engine it is new text.
+            content = content.removeprefix(prefill)
         self._read(message | {"content": content, "tool_calls": calls})
         fields: Json = {"tool_calls": []}
         for delta in self._deltas(is_last=True):

@@ -1,47 +1,87 @@
 """Fits a translated chat to an upstream engine, whose template and options Headway cannot see."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from headway.engine.chat.history import ATTACHMENTS, plain_question
 from headway.exceptions import InvalidRequest, UpstreamError
 from headway.protocols.openai.errors import CONTEXT_LENGTH_EXCEEDED
 from headway.validation.values import Json
 
-_REFUSALS = (400, 415, 422, 500)
+_REFUSAL_STATUSES = (400, 415, 422, 500)
 """llama.cpp answers 500 to an image that its model cannot see."""
-_OPTIONAL_FIELDS = {
+_FIELD_REFUSALS = {
     "stream_options": "stream_options",
     "chat_template_kwargs": "chat_template_kwargs",
     "thinking_token_budget": "thinking_token_budget",
     "reasoning_effort": "reasoning.effort|does not support thinking",
     "max_tokens": f"{CONTEXT_LENGTH_EXCEEDED}|max_tokens.*max_model_len",
 }
-"""What an engine says to refuse each. Without `max_tokens`, the context is the lower limit."""
+"""How engines refuse each field that a chat can do without. `max_tokens` is such a field only
+where the context ends the reply sooner."""
 _THINKING_KEYS = ("reasoning_content", "reasoning")
-_ATTACHMENTS = {
-    "image_url": ("An image", "image|multimodal|vision"),
-    "file": ("A file", r"\bfile|multimodal|content\S* type|content\[\]|message format"),
+"""Each engine reads earlier thinking under one of these."""
+_PART_REFUSALS = {
+    "image_url": (
+        r"not a multimodal|not support (image|vision|multimodal)|at most 0 image"
+        r"|(image input|multimodal content) is not supported|required for image input"
+        r"|image.urls? (is|are) only|unknown variant .image_url|only .?text"
+    ),
+    "file": (
+        r"(part type:|unknown variant) .?file|unsupported content\S*type|invalid message format"
+        r"|either 'text' or|only .?text"
+    ),
 }
+"""How engines say that they read no part of this type. A model that can see must not lose its
+images over an error that only mentions one, such as a broken image or a prompt that is too long."""
 
 
 def portable_chat(chat: Json) -> Json:
-    """The same request, in a form that as many engines and templates take as can be."""
-    chat = chat | {"messages": _portable_messages(chat["messages"])} | _portable_choice(chat)
+    """The same request, with its fields as the most engines take them."""
+    chat = _with_plain_choice(chat) | {"messages": [*map(_with_thinking_keys, chat["messages"])]}
     return chat | {"stream_options": {"include_usage": True}} if chat.get("stream") else chat
 
 
-def _portable_messages(messages: list[Json]) -> list[Json]:
+def _with_thinking_keys(message: Json) -> Json:
+    thinking = message.get("reasoning_content")
+    return message | dict.fromkeys(_THINKING_KEYS, thinking) if thinking else message
+
+
+def _with_plain_choice(chat: Json) -> Json:
+    """Sends only the tools that may be called, since llama.cpp ignores a `tool_choice` that names
+    tools, and Ollama every `tool_choice`."""
+    match chat.get("tool_choice"):
+        case "none":
+            return _without(chat, "tools", "tool_choice", "parallel_tool_calls")
+        case "required" if "tools" not in chat:
+            raise _lacks("a tool")
+        case {"allowed_tools": {"mode": mode, "tools": chosen}}:
+            fields = {"tool_choice": mode}
+        case dict(named):
+            chosen, fields = [named], {"tool_choice": "required", "parallel_tool_calls": False}
+        case _:
+            return chat
+    tools = {tool["function"]["name"]: tool for tool in chat.get("tools", ())}
+    names = dict.fromkeys(tool["function"]["name"] for tool in chosen)
+    if unknown := names.keys() - tools.keys():
+        raise _lacks(min(unknown))
+    return chat | fields | {"tools": [tools[name] for name in names]}
+
+
+def _lacks(tool: str) -> InvalidRequest:
+    return InvalidRequest(f"tool_choice asks for {tool}, which tools lacks", "tool_choice")
+
+
+def with_joined_turns(chat: Json) -> Json:
     """Many templates refuse a system message after the first, or two user messages in a row."""
-    portable: list[Json] = []
-    for message in messages:
-        role = "user" if portable and message["role"] == "system" else message["role"]
-        if role == "user" and portable and portable[-1]["role"] == role:
-            portable[-1]["content"] = _joined(portable[-1]["content"], message["content"])
+    turns: list[Json] = []
+    for message in chat["messages"]:
+        role = "user" if turns and message["role"] == "system" else message["role"]
+        if role == "user" and turns and turns[-1]["role"] == role:
+            turns[-1]["content"] = _joined(turns[-1]["content"], message["content"])
         else:
-            thinking = message.get("reasoning_content")  # each engine reads one of the two names
-            named = dict.fromkeys(_THINKING_KEYS, thinking) if thinking else {}
-            portable.append(message | named | {"role": role})
-    return portable
+            turns.append(message | {"role": role})
+    return chat | {"messages": turns}
 
 
 def _joined(first: str | list[Json], second: str | list[Json]) -> str | list[Json]:
@@ -54,54 +94,41 @@ def _as_parts(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _portable_choice(chat: Json) -> Json:
-    """llama.cpp takes any `tool_choice` but a string for `auto`, so the tools are cut down."""
-    match chat.get("tool_choice"):
-        case {"allowed_tools": {"mode": mode, "tools": chosen}}:
-            fields = {"tool_choice": mode}
-        case dict(named):
-            chosen, fields = [named], {"tool_choice": "required", "parallel_tool_calls": False}
-        case _:
-            return {}
-    tools = {tool["function"]["name"]: tool for tool in chat.get("tools", ())}
-    names = dict.fromkeys(tool["function"]["name"] for tool in chosen)
-    if unknown := names.keys() - tools.keys():
-        problem = f"tool_choice asks for {min(unknown)}, which tools lacks"
-        raise InvalidRequest(problem, "tool_choice")
-    return fields | {"tools": [tools[name] for name in names]}
+def without_refused(chat: Json, error: UpstreamError, kept: Collection[str]) -> tuple[str, Json]:
+    """What the error blames, and the chat without it. Raises if the request needs that, as it does
+    the fields in `kept`."""
+    if error.status in _REFUSAL_STATUSES:
+        for blamed, reduced in _reductions(chat, error):
+            if reduced != chat and blamed not in kept:
+                return blamed, reduced
+    raise error
 
 
-def without_refused(chat: Json, error: UpstreamError) -> Json | None:
-    """The chat without what the error blames, or None if the request cannot do without that."""
-    if error.status not in _REFUSALS:
-        return None
-    said = f"{error.code} {error.field} {error}".lower()
-    return next((each for each in _reductions(chat, said) if each != chat), None)
-
-
-def _reductions(chat: Json, said: str) -> Iterator[Json]:
-    for field, refusal in _OPTIONAL_FIELDS.items():
+def _reductions(chat: Json, error: UpstreamError) -> Iterator[tuple[str, Json]]:
+    said, messages = f"{error.code} {error.field} {error}".lower(), chat["messages"]
+    for field, refusal in _FIELD_REFUSALS.items():
         if re.search(refusal, said):
-            yield _without(chat, field)
+            yield field, _without(chat, field)
     for key in _THINKING_KEYS:
         if re.search(rf"\b{key}\b", said):
-            yield chat | {"messages": [_without(message, key) for message in chat["messages"]]}
-    for kind, (name, refusal) in _ATTACHMENTS.items():
+            yield f"earlier {key}", chat | {"messages": [_without(each, key) for each in messages]}
+    for kind, refusal in _PART_REFUSALS.items():
         if re.search(refusal, said):
-            *earlier, last = (_with_note(message, kind, name) for message in chat["messages"])
-            # A question about a picture has no answer without it, but an agent can go on.
-            is_question = last["role"] == "user" and "tools" not in chat
-            yield chat | {"messages": [*earlier, chat["messages"][-1] if is_question else last]}
+            noted = [_with_notes(message, kind) for message in messages]
+            question = plain_question(messages, has_tools="tools" in chat)
+            if question is None or noted[question] == messages[question]:
+                yield f"{kind} parts", chat | {"messages": noted}
 
 
-def _without(fields: Json, name: str) -> Json:
-    return {key: value for key, value in fields.items() if key != name}
+def _without(fields: Json, *names: str) -> Json:
+    return {key: value for key, value in fields.items() if key not in names}
 
 
-def _with_note(message: Json, kind: str, name: str) -> Json:
-    if isinstance(content := message["content"], str):
+def _with_notes(message: Json, kind: str) -> Json:
+    """The message with a note in place of each part of the type `kind`."""
+    if all(part["type"] != kind for part in _as_parts(message["content"])):
         return message
-    note = {"type": "text", "text": f"[{name} was left out here: you cannot read it.]"}
-    parts = [note if part["type"] == kind else part for part in content]
+    note = {"type": "text", "text": f"[{ATTACHMENTS[kind]} was left out here: you cannot read it.]"}
+    parts = [note if part["type"] == kind else part for part in message["content"]]
     is_text = all(part["type"] == "text" for part in parts)
     return message | {"content": "\n".join(part["text"] for part in parts) if is_text else parts}

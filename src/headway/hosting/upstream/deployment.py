@@ -82,7 +82,6 @@ class Upstream:
     async def _respond(self, method: str, raw: bytes) -> tuple[bytes, int]:
         """The reply is valid JSON on one line, as a job's output needs, however it was sent."""
         request, body = self._prepare(method, raw, streams=False)
-
         attempt = self._fallback.wrap(self._post, method, body, probes=request.is_bulk)
         with self._gate.admit(request) as meter:
             async with until_deadline(request.urgency, _AWAITED):

@@ -41,9 +41,9 @@ _NO_MODEL = re.compile(
 )
 """Matched at a message's start only, since the rest may quote the request."""
 _PROMPT_TOKENS = re.compile(
-    r"(?:request \(|input \(|too long: |resulted in |has |least )(\d{1,9}) "
+    r"(?:request \(|input \(|prompt \(length |too long: |resulted in |has |least )(\d{1,9})\b"
 )
-_CONTEXT_TOKENS = re.compile(r"(?:size \(|length \(|length is |tokens > )(\d{1,9}) ")
+_CONTEXT_TOKENS = re.compile(r"(?:size \(|length \(|length (?:is|of) |tokens > )(\d{1,9})\b")
 
 
 async def retrying(attempt: Callable[[], Awaitable[T]], on_overload: Callable[[], None]) -> T:

@@ -10,7 +10,7 @@ from headway.protocols.translation import MessageBuilder, Part, string_at, typed
 from headway.validation.values import Json, refusal
 
 _CONTENT = ("text", "image", "document", "search_result")
-_RESULT_CONTENT = (*_CONTENT, "tool_reference", "browser_state")
+_RESULT_CONTENT = (*_CONTENT, "tool_reference")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _SERVER_RESULTS = (
     "advisor_tool_result",
@@ -106,13 +106,11 @@ def _block_parts(block: Json, where: str, tools: DeclaredTools) -> list[Part]:
             return [{"type": "file", "file": {"file_id": string_at(block, "file_id", where)}}]
         case "compaction":
             return _strings(block, "content")
-        case "browser_state":
-            return [_as_text({"tabs": block.get("tabs"), "changes": block.get("state_changes")})]
         case "tool_reference":
             return [tools.load(string_at(block, "tool_name", where))]
         case "tool_addition" | "tool_removal":
             return _tool_change(block, where, tools)
-    return []
+    return []  # one of `_UNREAD`
 
 
 def _document_parts(block: Json, where: str, tools: DeclaredTools) -> list[Part]:
@@ -150,7 +148,7 @@ def _tool_change(block: Json, where: str, tools: DeclaredTools) -> list[Part]:
     elif tool.get("type") == "tool_definition":
         definition = parse_body(ToolDefinition, _object_at(tool, "definition", where))
         name = tools.define(definition, f"{where}.definition")
-    if name is None:  # a tool that Anthropic's servers would run
+    if name is None:  # a hosted tool
         return []
     return [tools.load(name) if block["type"] == "tool_addition" else tools.remove(name)]
 

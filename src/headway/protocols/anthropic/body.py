@@ -1,5 +1,6 @@
 """The bodies of Messages requests, and the chats that they stand for."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, ClassVar, Literal
 
@@ -38,7 +39,11 @@ class OutputConfig(Fields):
 
 
 class _PromptBody(TranslatedBody):
-    unsupported: ClassVar[Unsupported] = {"container": (), "mcp_servers": (), "thread": ()}
+    unsupported: ClassVar[Unsupported] = {
+        "container": (),
+        "mcp_servers": (),
+        "thread": ({"type": "create"},),  # to continue one, a client sends only its new messages
+    }
 
     messages: Annotated[list[Json], Field(min_length=1), FAIL_FAST]
     system: (
@@ -50,7 +55,9 @@ class _PromptBody(TranslatedBody):
     thinking: ThinkingSettings = ThinkingSettings()
     output_config: OutputConfig = OutputConfig()
 
-    def _translation(self, max_tokens: int, field_names: Json, **others: object) -> Translation:
+    def _translation(
+        self, max_tokens: int, field_names: Mapping[str, str], **others: object
+    ) -> Translation:
         tools = DeclaredTools(self.tools, self.tool_choice.name)
         builder = read_messages(self.system, self.messages, tools)
         if builder.messages[-1]["role"] == "assistant":
@@ -103,8 +110,8 @@ class MessagesBody(_PromptBody):
 
     @property
     def has_grammar(self) -> bool:
-        adds_tools = any(message.get("role") == "system" for message in self.messages)
-        return bool(self.tools or adds_tools or self.output_config.format or self.output_format)
+        may_add_tools = any(message.get("role") == "system" for message in self.messages)
+        return bool(self.tools or may_add_tools or self.output_config.format or self.output_format)
 
     def translate(self) -> Translation:
         output_format = self.output_config.format or self.output_format

@@ -1,18 +1,24 @@
 """The tools of a Messages request, and which of them the model is offered."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Literal
 
 from headway.exceptions import InvalidRequest
 from headway.protocols.body import Fields
 from headway.protocols.openai.tools import Function, ToolName, TranslatedTool
-from headway.validation.values import Json
+from headway.validation.values import Json, refusal
+
+_HOSTED_TYPE = re.compile(
+    r"(?!bash|browser|computer|memory|text_editor)\w+_\d{8}|tool_search_tool_\w+|mcp_toolset"
+)
+"""Tools that Anthropic's servers run, which are not offered. The dated types that a client runs
+are refused: the client depends on them, and only Anthropic's models know their parameters."""
 
 
 class ToolDefinition(Fields):
     type: str = "custom"
-    """Any other type is one of Anthropic's own tools, which is not offered."""
     name: ToolName | None = None
     description: str | None = None
     input_schema: Json | None = None
@@ -48,26 +54,30 @@ class DeclaredTools:
     """
 
     def __init__(self, tools: Sequence[ToolDefinition], chosen: str | None) -> None:
-        # Headway does not run Anthropic's search tools, so it offers all that they could find.
-        defers = not any(tool.type.startswith("tool_search_tool") for tool in tools)
+        # Tools stay deferred only if the model has a tool of the client's that could load them.
+        has_hosted_search = any(tool.type.startswith("tool_search_tool") for tool in tools)
+        defers = not has_hosted_search and not all(tool.defer_loading for tool in tools)
         self._functions: dict[str, Json] = {}
-        self._listed: set[str] = set()
+        self._listed: set[str] = set()  # at the top of the prompt
         self._callable: set[str] = set()
         for i, tool in enumerate(tools):
             if tool.name in self._functions:
                 raise InvalidRequest(f"tools has the name {tool.name} more than once", "tools")
             name = self.define(tool, f"tools[{i}]")
             if chosen and tool.name == chosen != name:
-                problem = f"tool_choice asks for {chosen}, a tool of Anthropic's that Headway lacks"
+                problem = f"tool_choice asks for {chosen}, a hosted tool that Headway lacks"
                 raise InvalidRequest(problem, "tool_choice")
             if name and (name == chosen or not (defers and tool.defer_loading)):
                 self._listed.add(name)
                 self._callable.add(name)
 
     def define(self, tool: ToolDefinition, where: str) -> str | None:
-        """Returns the tool's name, or None if it is one of Anthropic's own."""
-        if tool.type != "custom":
+        """Returns the tool's name, or None for a hosted tool."""
+        if _HOSTED_TYPE.fullmatch(tool.type):
             return None
+        if tool.type != "custom":
+            expected = "be custom, for a tool with a name and an input_schema"
+            raise refusal(f"{where}.type", expected, tool.type)
         self._functions[str(tool.name)] = tool.function(where)
         return tool.name
 

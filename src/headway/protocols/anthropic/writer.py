@@ -27,9 +27,9 @@ class MessageWriter:
             summary = replace(summary, finish_reason="stop")
         return self._message(content, self._stop(summary), _usage(summary))
 
-    def started(self, prompt_tokens: int, cached_tokens: int) -> list[Json]:
+    def started(self, prompt_tokens: int) -> list[Json]:
         stop = {"stop_reason": None, "stop_sequence": None}
-        usage = _input_usage(prompt_tokens, cached_tokens) | {"output_tokens": 0}
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
         return [{"type": "message_start", "message": self._message([], stop, usage)}]
 
     def opened(self, segment: Segment) -> list[Json]:
@@ -101,17 +101,12 @@ def _block_event(stage: str, segment: Segment, **fields: Json) -> Json:
     return {"type": f"content_block_{stage}", "index": segment.index, **fields}
 
 
-def _input_usage(prompt_tokens: int, cached_tokens: int) -> Json:
+def _usage(summary: ReplySummary) -> Json:
     """Unlike OpenAI's, `input_tokens` leaves out those from the cache. Clients add the three up."""
     return {
-        "input_tokens": prompt_tokens - cached_tokens,
-        "cache_read_input_tokens": cached_tokens,
+        "input_tokens": summary.prompt_tokens - summary.cached_tokens,
+        "cache_read_input_tokens": summary.cached_tokens,
         "cache_creation_input_tokens": 0,
-    }
-
-
-def _usage(summary: ReplySummary) -> Json:
-    return _input_usage(summary.prompt_tokens, summary.cached_tokens) | {
         "output_tokens": summary.output_tokens,
         "output_tokens_details": {"thinking_tokens": summary.reasoning_tokens},
     }

@@ -71,7 +71,7 @@ class ResponseWriter:
             },
         }
 
-    def started(self, prompt_tokens: int, cached_tokens: int) -> list[Json]:
+    def started(self, prompt_tokens: int) -> list[Json]:
         return [
             self._event(name, response=self._response("in_progress"))
             for name in ("created", "in_progress")
