@@ -30,8 +30,8 @@ from headway.protocols.parsing import (
     MAX_BODY_BYTES,
     MAX_BODY_BYTES_WITH_IMAGES,
     check_complexity,
-    fits_without_images,
     parse_body,
+    without_images,
 )
 from headway.server.responses.store import ResponseStore
 from headway.urgency import Urgency
@@ -190,10 +190,11 @@ async def _resolve_references(
 
 def _check_limits(raw: bytes) -> None:
     """A request with its stored items has the limits that it would have if it were sent whole."""
-    if len(raw) > MAX_BODY_BYTES_WITH_IMAGES or not fits_without_images(raw):
+    counted = without_images(raw)
+    if len(counted) > MAX_BODY_BYTES or len(raw) > MAX_BODY_BYTES_WITH_IMAGES:
         raise _too_large()
     try:
-        check_complexity(raw)
+        check_complexity(counted)
     except InvalidRequest as error:
         raise ContextLengthExceeded(f"with its stored items, {error}", "input") from None
 
