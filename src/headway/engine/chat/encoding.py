@@ -3,21 +3,22 @@
 import threading
 from array import array
 from collections import OrderedDict
-from itertools import pairwise
 
 from headway.checkpoints import Tokenizer
 from headway.checkpoints.control_tokens import ControlTokens
 
 MAX_CACHED_CHARACTERS = 2**23
 """About twenty chats of 100,000 tokens."""
-_MIN_CACHED_LENGTH = 64
+MIN_PIECE_LENGTH = 4096
+"""In characters. Each call to the tokenizer gives up the GIL, and beside a bulk request's thread
+it takes milliseconds to get that back. So a piece is long, though a message may be short."""
 
 _Key = tuple[str, str, tuple[int, ...]]
 """A tenant, a piece's text, and where in that text its control tokens begin."""
 
 
 class PromptEncoder:
-    """A piece runs from one control token to the next. Thread-safe."""
+    """A piece ends before a control token, at a place that no later text changes. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, control: ControlTokens) -> None:
         self._tokenizer = tokenizer
@@ -33,14 +34,15 @@ class PromptEncoder:
         Only the same tenant reuses a piece, or the time taken would tell what others have sent.
         Without a tenant, nothing is kept.
         """
+        if tenant is None:
+            return self._encode(text, trusted)
         tokens: list[int] = []
-        for start, end in pairwise([0, *self._control.cuts(trusted), len(text)]):
-            piece, trusted_piece = text[start:end], trusted[start:end]
-            if tenant is None or len(piece) < _MIN_CACHED_LENGTH:
-                tokens += self._encode(piece, trusted_piece)
-            else:
-                tokens += self._cached(tenant, piece, trusted_piece)
-        return tokens
+        start = 0
+        for end in self._control.cuts(trusted):
+            if end - start >= MIN_PIECE_LENGTH:
+                tokens += self._cached(tenant, text[start:end], trusted[start:end])
+                start = end
+        return tokens + self._encode(text[start:], trusted[start:])
 
     def _encode(self, text: str, trusted: str) -> list[int]:
         control = self._control
