@@ -17,6 +17,9 @@ from headway.checkpoints.source import Source, damaged
 from headway.checkpoints.tokenizer_config import TokenizerConfig
 from headway.exceptions import CheckpointError
 
+_PROBE_TIME = datetime(2026, 1, 1)
+"""Probes are compared with one another, so a template's clock must not move between them."""
+
 
 class ChatTemplate:
     """Renders messages as a prompt. `for_tools` is a second template, for chats that have tools."""
@@ -68,6 +71,7 @@ class ChatTemplate:
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
     ) -> str:
         """For probing what the template supports. Returns "" if the template raises."""
+        variables = {"strftime_now": _PROBE_TIME.strftime, **variables}
         try:
             return self.render(messages, add_generation_prompt=False, variables=variables)
         except Exception:

@@ -91,6 +91,7 @@ CHATS = {
     "a greeting": _numbered("system", "assistant", "user"),
     "an empty reply": [say("user", "Text01"), say("assistant", ""), say("user", "Text02")],
     "a result with no call": _numbered("user", "assistant", "tool"),
+    "a history cut after a call": _numbered("tool", "user"),
     "user after a result": [
         *(say("user", "Text01"), calling("Text02"), result("Text02", "Text03")),
         say("user", "Text04"),

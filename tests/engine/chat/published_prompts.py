@@ -10,6 +10,7 @@ import re
 import pytest
 
 from benchmarks.locations import LLAMA_CPP
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.models.reply_formats import MARKER
 from tests.engine.chat import agent_chats
 from tests.engine.chat.agent_chats import CHATS, TOOLS, assert_shows_all, say, text_of
@@ -50,6 +51,8 @@ OTHERS = [
 ]
 WITHOUT_TOOLS = ["google-gemma-2-2b-it", "HuggingFaceTB-SmolLM3-3B"]
 """llama.cpp's edition of SmolLM3's template has lost its tools."""
+WITHOUT_CALLS = ["ibm-granite-granite-3.3-2B-Instruct", "LFM2-8B-A1B", "LFM2.5-Instruct"]
+"""Those that show tools, but expect earlier calls in a reply's text."""
 UNNAMED_MARKERS = {"LFM2": ["<|tool_call_start|>", "<|tool_call_end|>"]}
 """What the vocabulary has, though some of the family's templates do not mention it."""
 
@@ -67,7 +70,12 @@ def name(request):
 
 
 @pytest.fixture(scope="module")
-def inputs(name, tmp_path_factory):
+def folder(name, tmp_path_factory):
+    return tmp_path_factory.mktemp(name)
+
+
+@pytest.fixture(scope="module")
+def inputs(name, folder):
     """A tiny vocabulary, with the template's markers as special tokens."""
     source = (FOLDER / f"{name}.jinja").read_text()
     if name.endswith("tool_use"):
@@ -75,7 +83,36 @@ def inputs(name, tmp_path_factory):
             {"name": "default", "template": CHATML},
             {"name": "tool_use", "template": source},
         ]
-    return agent_chats.processor_for(tmp_path_factory.mktemp("model"), source, markers_of(name))
+    return agent_chats.processor_for(folder, source, markers_of(name))
+
+
+def test_an_ordinary_chat_has_the_tokens_that_transformers_gives_it(name, folder, inputs):
+    from transformers import AutoTokenizer
+
+    reference = AutoTokenizer.from_pretrained(folder)
+    schema = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}}
+    tools = [Tool("tide", "Finds the tide", schema, strict=False)]
+    function = {"name": "tide", "arguments": {"port": "Leith"}}
+    call = {"id": "call00001", "type": "function", "function": function}
+    exchange = [
+        {**say("assistant", ""), "tool_calls": [call]},
+        {**say("tool", "High"), "tool_call_id": call["id"], "name": "tide"},
+    ]
+    asking = [say("user", "Is <b>it</b> in? " * 300), say("assistant", "Where?"), say("user", "Ah")]
+    chats = [(asking, None)]
+    if "gemma-2" not in name:
+        chats.append(([say("system", "Be brief."), *asking], None))
+    if name not in WITHOUT_TOOLS:
+        chats.append((asking, tools))
+    if name not in WITHOUT_TOOLS + WITHOUT_CALLS:
+        chats.append((asking + exchange, tools))
+    for messages, offered in chats:
+        expected = reference.apply_chat_template(
+            messages, tools=offered and [tools[0].render()], add_generation_prompt=True
+        )
+        options = offered and ToolOptions(tools, tools, is_required=False, is_parallel=True)
+        prompt = inputs.chat_prompt(messages, tool_options=options, tenant="ann")
+        assert prompt.tokens == expected["input_ids"]
 
 
 def test_a_model_that_has_a_format_gets_it(name, inputs):

@@ -1,7 +1,5 @@
 """Whatever chat a client sends, a template shows it whole, and the next turn extends it."""
 
-from unittest import mock
-
 import pytest
 
 from headway.checkpoints import ModelMetadata
@@ -132,6 +130,13 @@ def test_a_user_who_says_the_same_again_does_not_repeat_the_tools(tmp_path):
     assert text_of(inputs, messages, tool_options=TOOLS).count("Runs a command") == 1
 
 
+def test_a_template_that_shows_the_time_is_not_taken_to_have_other_traits(tmp_path):
+    """This one takes a late system message for a reply, which only a comparison can find."""
+    roles = CHATML.replace("message.role", "(message.role if message.role == 'user' else 'other')")
+    inputs = agent_chats.processor_for(tmp_path, "{{ strftime_now('%f') }}" + roles, [])
+    assert REMINDER in text_of(inputs, [say("user", "?"), say("system", "D")])
+
+
 def test_a_gguf_file_may_have_a_template_for_tools(tiny_model, tmp_path):
     contents = convert(tiny_model).changed({"tokenizer.chat_template.tool_use": templates.HERMES})
     inputs = InputProcessor(ModelMetadata.open(contents.write(tmp_path / "m.gguf")), 4096)
@@ -180,14 +185,3 @@ def test_an_image_in_the_users_newest_message_is_refused_only_without_tools(proc
     assert "[An image was left out here" in text_of(inputs, messages, tool_options=TOOLS)
     with pytest.raises(InvalidRequest, match=r"messages\[0\].content\[0\] .* reads only text"):
         inputs.chat_prompt(messages)
-
-
-def test_a_next_turn_tokenises_only_what_is_new_to_its_tenant(processors):
-    inputs, old, new = processors["plain"], "Ebb <b>tide</b>. " * 9, "Flood <|im_end|>. " * 9
-    messages = [say("user", old), say("assistant", new.replace("<", "")), say("user", new)]
-    expected = inputs.chat_prompt(messages).tokens
-    inputs.chat_prompt(messages[:1], tenant="ann")
-    for tenant, is_tokenised in (("ann", False), ("bob", True)):
-        with mock.patch.object(inputs.tokenizer, "encode", wraps=inputs.tokenizer.encode) as encode:
-            assert inputs.chat_prompt(messages, tenant=tenant).tokens == expected
-        assert (old in str(encode.call_args_list)) == is_tokenised

@@ -18,7 +18,7 @@ from headway.engine.chat.history import (
 )
 from headway.engine.chat.template_traits import TemplateTraits
 from headway.engine.chat.thinking import Thinking, thinking_format_of
-from headway.engine.chat.tool_schemas import as_shown
+from headway.engine.chat.tool_schemas import fitted_tool
 from headway.engine.chat.tools import Tool, ToolOptions, format_of, prompted_format_of
 from headway.engine.chat.turns import as_turns
 from headway.exceptions import InvalidRequest
@@ -39,6 +39,7 @@ class ChatConventions:
         self.plain = TemplateTraits(template, has_tools=False, is_prompted=False)
         self.with_tools = TemplateTraits(template, has_tools=True, is_prompted=False)
         self.prompted = TemplateTraits(template, has_tools=False, is_prompted=True)
+        """For a chat whose tools Headway explains itself, since the template does not show them."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Conversation:
                 {**x, "role": "system"} if x["role"] == "developer" else x for x in messages
             ]
         messages = paired(messages, short_ids=traits.needs_short_ids)
-        return replace(self, messages=messages, tools=[as_shown(x, traits) for x in self.tools])
+        return replace(self, messages=messages, tools=[fitted_tool(x, traits) for x in self.tools])
 
     def _shown(self) -> set[str]:
         """What the template shows: "tools", message 3's text as "3", and its first call as "3.0".

@@ -1,4 +1,4 @@
-"""Makes one model's chats into prompts: renders them, escapes them and tokenises them."""
+"""Makes one model's chats into prompts: escapes them, renders them and tokenises them."""
 
 from collections.abc import Collection
 
@@ -31,6 +31,7 @@ class ChatPrompter:
         self._needs_hints = needs_hints
 
     def render(self, chat: Conversation) -> EscapedPrompt:
+        """A step of its own, so that the caller can refuse a huge text before it is tokenised."""
         # Escaping comes first, since a template may refuse text that spells its control tokens.
         if escaped := self._escaper.escape(chat):
             return escaped

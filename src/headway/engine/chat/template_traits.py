@@ -55,8 +55,7 @@ class TemplateTraits:
     @cached_property
     def shows_several_systems(self) -> bool:
         """At the start of a chat. Llama's template takes the second for the user's message."""
-        first, second = _system(1), _system(2)
-        return self._shows_as_own_role([first, second, _user(1), _assistant(1)], 1, "user")
+        return self._shows_as_own_role([_system(1), _system(2), _user(1), _assistant(1)], 1, "user")
 
     @cached_property
     def shows_late_system(self) -> bool:
@@ -114,8 +113,10 @@ class TemplateTraits:
 
     @cached_property
     def shows_result_without_call(self) -> bool:
-        result = {**_say("tool", 1), "tool_call_id": _call(1)["id"]}
-        return not self.is_prompted and self._shows(_user(1), _assistant(1), result)
+        """A client that cuts off the start of a long chat may keep a result and lose its call."""
+        first, second = ({**_say("tool", n), "tool_call_id": _call(n)["id"]} for n in (1, 2))
+        chat = _user(1), first, _user(2), _assistant(1), second
+        return not self.is_prompted and self._shows(*chat)
 
     @cached_property
     def shows_text_before_calls(self) -> bool:
@@ -203,6 +204,7 @@ class TemplateTraits:
         return self._shows(*chat) and not re.search("""["']thinking["']""", self._render(*chat))
 
     def _shows_as_own_role(self, chat: list[Message], index: int, other_role: str) -> bool:
+        """Whether it shows the chat, and does not take one message for `other_role`'s."""
         changed = [*chat[:index], {**chat[index], "role": other_role}, *chat[index + 1 :]]
         return self._shows(*chat) and self._render(*chat) != self._render(*changed)
 

@@ -12,7 +12,7 @@ _COMPOSITE = {"$ref", "anyOf", "oneOf", "allOf", "const", "properties", "prefixI
 _NOT_STRUCTURE = {"type", "title", "description", "required", "additionalProperties", "$schema"}
 
 
-def as_shown(tool: Mapping[str, Any], traits: TemplateTraits) -> Mapping[str, Any]:
+def fitted_tool(tool: Mapping[str, Any], traits: TemplateTraits) -> Mapping[str, Any]:
     function = tool["function"]
     schema = function["parameters"]
     if traits.is_prompted or not isinstance(properties := schema.get("properties", {}), Mapping):

@@ -30,22 +30,28 @@ def as_turns(
     format: ToolFormat,
     thinking: ThinkingFormat | None,
 ) -> list[Message]:
+    """Takes messages that are already escaped, since the markup that it adds must stay markup."""
     if tools and traits.is_prompted:
-        listed = json.dumps(tools, ensure_ascii=False)
-        at = int(messages[0]["role"] in SYSTEM_ROLES)
-        example = format.write([("function_name", '{"argument": "value"}')])
-        explanation = _INSTRUCTIONS.format(tools=listed, example=example)
-        messages = [*messages[:at], {"role": "system", "content": explanation}, *messages[at:]]
+        messages = _with_tools_explained(messages, tools, format)
     turns = list(_with_results_shown(messages, traits))
     turns = _with_system_shown(turns, traits, has_tools=bool(tools))
     turns = _joined(turns, lambda earlier, later: _must_join(earlier, later, traits))
     turns = [_with_thinking(turn, traits, thinking) for turn in turns]
     if any("tool_calls" in turn for turn in turns):
         turns = _with_calls_shown(turns, traits, format)
-    turns = [_with_thinking_key(turn, traits) for turn in _alternating(turns, traits)]
+    turns = [_with_thinking_key(turn, traits) for turn in _with_empty_turns(turns, traits)]
     if tools and traits.confuses_equal_messages:
-        return [{**turn, "index": i} for i, turn in enumerate(turns)]
+        return [{**turn, "index": i} for i, turn in enumerate(turns)]  # so that no two are equal
     return turns
+
+
+def _with_tools_explained(
+    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], format: ToolFormat
+) -> list[Message]:
+    example = format.write([("function_name", '{"argument": "value"}')])
+    text = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
+    at = int(messages[0]["role"] in SYSTEM_ROLES)
+    return [*messages[:at], {"role": "system", "content": text}, *messages[at:]]
 
 
 def _with_results_shown(messages: Sequence[Message], traits: TemplateTraits) -> Iterator[Message]:
@@ -67,8 +73,10 @@ def _with_system_shown(
     if len(leading) > 1 and (traits.is_prompted or not traits.shows_several_systems):
         leading = [_merged(leading)]
     if leading and not traits.always_shows_system:
-        asks_plainly = not has_tools and messages[-1]["role"] == "user"
-        if not (asks_plainly and traits.shows_system):
+        # Mistral Nemo's template moves it to the user's last message. A plain question keeps that
+        # form, but a loop of calls would lose the system prompt.
+        is_plain_question = not has_tools and messages[-1]["role"] == "user"
+        if not (is_plain_question and traits.shows_system):
             leading = [_user(_merged(leading)["content"])]
 
     groups = [[message] for message in leading]
@@ -90,9 +98,10 @@ def _must_join(earlier: Message, later: Message, traits: TemplateTraits) -> bool
     if earlier["role"] == later["role"] == "user":
         return not traits.lets_user_repeat
     if earlier["role"] == later["role"] == "assistant":
-        # Such a template takes each result to answer the call just before it.
-        is_split = "tool_calls" in earlier and not traits.shows_parallel_calls
-        return (is_split and traits.shows_calls) or not traits.lets_assistant_repeat
+        # Calls that must go one a turn are joined first, so that each can be given its result.
+        if "tool_calls" in earlier and traits.shows_calls and not traits.shows_parallel_calls:
+            return True
+        return not traits.lets_assistant_repeat
     return False
 
 
@@ -175,7 +184,7 @@ def _one_call_a_turn(messages: Iterable[Message]) -> Iterator[Message]:
                 yield rest.popleft()
 
 
-def _alternating(messages: list[Message], traits: TemplateTraits) -> Iterator[Message]:
+def _with_empty_turns(messages: list[Message], traits: TemplateTraits) -> Iterator[Message]:
     """Adds an empty turn wherever the template insists on one."""
     start = next((i for i, x in enumerate(messages) if x["role"] not in SYSTEM_ROLES), None)
     lacks_user = all(message["role"] != "user" for message in messages) and traits.needs_user
