@@ -26,7 +26,19 @@ class ThinkingFormat:
     has_channels: bool = False
     """Whether the model may think at any point. If not, a thought can only come first, and its
     tags are text anywhere else."""
+    recipient_marks: tuple[str, ...] = ()
+    """What addresses a message to a tool. Such a message is no thought, whatever its channel."""
 
+    @property
+    def markup_in_answer(self) -> tuple[str, ...]:
+        tags = (self.opener, self.closer) if self.has_channels else ()
+        return (*tags, *self.answer_markup, *self.recipient_marks)
+
+
+_HARMONY_HEADER_ENDS = tuple(
+    f"{content_type}<|message|>"
+    for content_type in (" <|constrain|>json", "<|constrain|>json", " json", " code", "")
+)
 
 THINK_TAGS = ThinkingFormat("think", "<think>", "</think>")
 THINKING_FORMATS = (
@@ -35,14 +47,24 @@ THINKING_FORMATS = (
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant",
         answer_opener="<|channel|>final<|message|>",
+        # A header is dropped piece by piece, since gpt-oss repeats pieces and leaves them out.
         answer_markup=(
-            "<|channel|>commentary<|message|>",
-            "<|channel|>final <|constrain|>json<|message|>",
-            "<|channel|>final <|constrain|>JSON<|message|>",
+            "<|channel|>final",
+            "<|channel|>commentary",
+            "<|channel|>commentary to=assistant",
+            " <|constrain|>JSON<|message|>",
+            *_HARMONY_HEADER_ENDS,
         ),
         has_channels=True,
+        recipient_marks=(" to=", "<|channel|>commentary to=", "<|channel|>analysis to="),
     ),
-    ThinkingFormat("gemma4", "<|channel>thought", "<channel|>", has_channels=True),
+    ThinkingFormat(
+        "gemma4",
+        "<|channel>thought",
+        "<channel|>",
+        answer_markup=("<|channel>",),
+        has_channels=True,
+    ),
     ThinkingFormat("mistral", "[THINK]", "[/THINK]"),
     replace(THINK_TAGS, name="granite", answer_markup=("<response>", "</response>")),
     THINK_TAGS,
@@ -112,6 +134,8 @@ class ToolFormat:
     openers: tuple[str, ...]
     """Empty if calls make up the whole reply."""
     lead: str = ""
+    bare_opener: str = ""
+    """The end of `lead`, if models sometimes begin there and leave out the opener."""
     headers: tuple[str, ...]
     arguments: TaggedArguments | LiteralArguments | None = None
     """None for a JSON object."""
@@ -120,8 +144,19 @@ class ToolFormat:
     """Empty if a reply has only one call."""
     tail: str = ""
     closer: str = ""
+    interrupts_thought: bool = False
+    """Whether models sometimes begin a call without closing their thought."""
     is_prompted: bool = False
     """Whether Headway explains the tools and the format, since the template does not."""
+
+    @property
+    def all_openers(self) -> tuple[str, ...]:
+        return (*self.openers, self.bare_opener) if self.bare_opener else self.openers
+
+    @property
+    def thought_ender(self) -> str:
+        """The start of a call, if that ends a thought. A thought may mention the opener alone."""
+        return self.openers[0] + self.lead if self.interrupts_thought else ""
 
     @property
     def lists_calls(self) -> bool:
@@ -188,17 +223,22 @@ HARMONY = ToolFormat(
         " to=functions.",
     ),
     headers=tuple(
-        f"$name{channel}{content_type}<|message|>"
+        f"$name{channel}{end}"
         for channel in ("", "<|channel|>commentary", "<|channel|>analysis")
-        for content_type in (" <|constrain|>json", "<|constrain|>json", " json", " code", "")
+        for end in _HARMONY_HEADER_ENDS
     ),
 )
-QWEN_XML = replace(
-    HERMES,
+QWEN_XML = ToolFormat(
     name="qwen-xml",
-    headers=("<function=$name>\n",),
+    openers=("<tool_call>",),
+    lead="\n<function=",
+    bare_opener="<function=",
+    headers=("$name>\n",),
     arguments=TaggedArguments("<parameter=", ">\n", "\n</parameter>\n", "</function>"),
-    footers=("",),
+    separator="\n</tool_call>\n<tool_call>\n<function=",
+    tail="\n",
+    closer="</tool_call>",
+    interrupts_thought=True,
 )
 GLM = ToolFormat(
     name="glm",
@@ -219,10 +259,12 @@ GLM_LINES = ToolFormat(
 GEMMA4 = ToolFormat(
     name="gemma4",
     openers=("<|tool_call>",),
-    headers=("call:$name",),
+    lead="call:",
+    headers=("$name",),
     arguments=LiteralArguments("{", ":", ",", "}", raw_quote='<|"|>'),
-    separator="<tool_call|><|tool_call>",
+    separator="<tool_call|><|tool_call>call:",
     closer="<tool_call|>",
+    interrupts_thought=True,
 )
 LFM2 = ToolFormat(
     name="lfm2",

@@ -53,7 +53,8 @@ NO_ARGUMENTS = [("edit.all", {})]
 def chat(format, tools=TOOLS, *, thinking=None, is_required=False):
     tags = THINKING.get(thinking or format, THINK_TAGS)
     options = ToolOptions(tools, tools, is_required, is_parallel=True) if tools else None
-    return ChatPrompt([], Thinking(ThinkingState.MAYBE, tags), options, FORMATS[format])
+    thinking = Thinking(ThinkingState.MAYBE, tags, FORMATS[format].thought_ender)
+    return ChatPrompt([], thinking, options, FORMATS[format])
 
 
 def read(prompt, pieces, *, streams=False):
@@ -131,6 +132,16 @@ REPLIES = {
         "</parameter>\n<parameter=note>\nNone\n</parameter>\n</function>\n</tool_call>",
         ("", "", [("edit", {"id": "\n <parameter>\n</parameter>\n<b>\n", "note": None})]),
     ),
+    "qwen-xml without its opener": (
+        "See.\n<function=edit.all>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=edit.all>\n</function>\n</tool_call>",
+        ("", "See.", NO_ARGUMENTS * 2),
+    ),
+    "qwen-xml in a thought": (
+        "<think>\nA <tool_call>?\n<tool_call>\n<function=edit.all>\n</function>\n</tool_call>",
+        ("A <tool_call>?", "", NO_ARGUMENTS),
+    ),
+    "qwen-xml with an unknown tool": ("A <function=f> tag", ("", "A <function=f> tag", [])),
     "glm": (
         "<think>Hm</think>See.<tool_call>edit<arg_key>id</arg_key><arg_value>007</arg_value>"
         "<arg_key>line</arg_key><arg_value>7</arg_value><arg_key>force</arg_key>"
@@ -152,6 +163,14 @@ REPLIES = {
         ("", "", [("edit", {"-i": {"a b": [1.5, None], "c:": {}}, "id": '"}\\n'})]),
     ),
     "gemma4 thinking late": ("So<|channel>thought\nHm<channel|> yes", ("Hm", "So yes", [])),
+    "gemma4 in a thought": (
+        "<|channel>thought\nHm<|tool_call>call:edit.all{}<tool_call|>",
+        ("Hm", "", NO_ARGUMENTS),
+    ),
+    "gemma4 with stray tags": (
+        "<|channel><|channel>thought\nHm<channel|>So<channel|>",
+        ("Hm", "So", []),
+    ),
     "harmony": (
         f"{ANALYSIS}<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{JSON}",
         ("Hm", "", CALL),
@@ -160,6 +179,23 @@ REPLIES = {
         f"{ANALYSIS}<|channel|>commentary<|message|>See.<|end|><|start|>assistant "
         f"to=functions.edit<|channel|>commentary json<|message|>{JSON}",
         ("Hm", "See.", CALL),
+    ),
+    "harmony in the channel of thoughts": (
+        f"{ANALYSIS} to=functions.edit<|channel|>analysis<|message|>{JSON}",
+        ("Hm", "", CALL),
+    ),
+    "harmony without a content type": (
+        f" to=functions.edit<|channel|>commentary<|message|>{JSON}",
+        ("", "", CALL),
+    ),
+    "harmony with stray headers": (
+        f"<|channel|>commentary to=assistant{ANALYSIS}<|channel|>commentary"
+        "<|channel|>final code<|message|>So",
+        ("Hm", "So", []),
+    ),
+    "harmony with a tool of its own": (
+        f"{ANALYSIS}<|channel|>analysis to=python<|message|>1",
+        ("Hm", "<|channel|>analysis to=python<|message|>1", []),
     ),
     "harmony with two thoughts": (
         f"{ANALYSIS}{ANALYSIS}<|channel|>final<|message|>Say <|end|> to=functions.x",
@@ -220,6 +256,17 @@ def test_the_grammar_allows_what_models_write(allows, case):
     assert allows(chat(case.split()[0]), REPLIES[case][0])
 
 
+@pytest.mark.parametrize(
+    "case", ["qwen-xml without its opener", "qwen-xml in a thought", "gemma4 in a thought"]
+)
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_call_that_begins_carelessly_is_constrained_too(allows, case, strict):
+    reply, format = REPLIES[case][0], case.split()[0]
+    prompt = chat(format, [Tool("edit.all", None, None, strict)])
+    assert allows(prompt, reply)
+    assert not allows(prompt, reply.partition(FORMATS[format].arguments.closer)[0])
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_most_tools_stay_within_the_limits_of_the_lexer(allows, format):
     tools = [Tool(f"mcp__server{n % 9}__{n:b}", None, None, False) for n in range(MAX_TOOLS)]
@@ -241,8 +288,17 @@ def test_a_long_string_is_passed_on_as_it_arrives(format, key):
     assert "".join(part.text for part in list(parts)[1:]) == f'{{"{key}": "A long'
 
 
-def test_markup_in_an_argument_is_text():
-    arguments = {"id": "<|channel|>final<|message|>"}
+@pytest.mark.parametrize("format", ["qwen-xml", "gemma4"])
+def test_a_thoughts_closer_is_text_in_an_argument_and_markup_after_the_call(format):
+    prompt = chat(format)
+    tags = prompt.thinking.format
+    call = prompt.format.write([("edit", json.dumps({"id": tags.closer}))])
+    reply = f"{tags.opener}Hm{call}\n{tags.closer}"
+    assert read(prompt, list(reply)) == ("Hm", "", [("edit", {"id": tags.closer})])
+
+
+def test_a_header_in_an_argument_is_text():
+    arguments = {"id": "<|end|><|start|>assistant<|channel|>final<|message|>"}
     reply = FORMATS["harmony"].write([("edit", json.dumps(arguments))])
     assert read(chat("harmony"), list(reply)) == ("", "", [("edit", arguments)])
 

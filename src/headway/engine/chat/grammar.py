@@ -1,4 +1,9 @@
-"""One Lark grammar for a whole chat reply: thinking, then text, structured output or calls."""
+"""One Lark grammar for a whole chat reply: thinking, then text, structured output or calls.
+
+There are two sets of rules for calls: one enforces only their syntax, and one their schemas too.
+Each defines `MARK`, which commits the reply to a call, `calls`, `text_and_calls`, and `after_lead`,
+which is the calls from the first header on.
+"""
 
 from headway.engine.chat.argument_grammar import ANY, any_arguments, tool_arguments
 from headway.engine.chat.thinking import Thinking, ThinkingState
@@ -36,8 +41,7 @@ def chat_grammar(
     elif tools:
         rules, parts = _syntax_rules(tools, format), any_arguments(format, "any")
     if tools and not tools.is_required and not structured:
-        body = "TEXT | text_to_mark calls" if format.openers else "UNMARKED_TEXT | calls"
-        rules += _TEXT_RULES
+        body = "TEXT | text_and_calls" if format.openers else "UNMARKED_TEXT | calls"
     else:
         bodies = ["MARK calls" if format.openers else "calls"] if tools else []
         if structured and not (tools and tools.is_required):
@@ -45,13 +49,21 @@ def chat_grammar(
             bodies.append(f"{opener and literal(opener)} @shape")
             parts.append({"name": "shape", **structured._definition()})
         body = " | ".join(bodies)
-    return [{"lark_grammar": _start(thinking, body) + rules}, *parts]
+    call_start = format.thought_ender if tools else ""
+    return [{"lark_grammar": _start(thinking, body, call_start) + rules}, *parts]
 
 
-def _start(thinking: Thinking, body: str) -> str:
-    rest = r"thought /\n{1,2}/?"
-    by_state = {ThinkingState.MAYBE: f"(think {rest})?", ThinkingState.BEGUN: rest}
-    return rf"""start: {by_state.get(thinking.state, "")} ({body})
+def _start(thinking: Thinking, body: str, call_start: str) -> str:
+    by_state = {
+        ThinkingState.NEVER: "body",
+        ThinkingState.MAYBE: "think in_thought | body",
+        ThinkingState.BEGUN: "in_thought",
+    }
+    interrupted = f"""| thought_to_call after_lead
+thought_to_call[lazy]: {ANY} {literal(call_start)}"""
+    return rf"""start: {by_state[thinking.state]}
+body: {body}
+in_thought: thought /\n{{1,2}}/? body {interrupted if call_start else ""}
 think[lazy]: /\n?/ {literal(thinking.format.opener)}
 thought[lazy]: {ANY} {literal(thinking.format.closer)}
 """
@@ -72,14 +84,17 @@ def _syntax_rules(tools: ToolOptions, format: ToolFormat) -> str:
     opener, `calls` includes it. Spacing is free, and text may follow a call."""
     name = _any_of(*(tool.name for tool in tools.allowed))
     header = pattern(*format.headers, name=name)
+    lead = f"{pattern(format.lead)}?"
     footer, end = pattern(*format.footers), format.tail + format.closer
     more = f"(/{footer}{pattern(format.separator)}{header}/ @any)*" if format.lists_calls else ""
     # Where the header ends with the name, a mark may be only the start of a longer one.
     rest_of_name = "/[a-zA-Z0-9_.:-]+/?" if format.headers[0].strip().endswith("$name") else ""
     last = f"/{footer}{pattern(end)}/" if end or any(format.footers) else ""
     calls = "block (text_to_mark block)* TEXT" if format.separator else "block"
-    return f"""
-MARK: /{_any_of(*format.openers)}{pattern(format.lead)}{header}/
+    return f"""{_TEXT_RULES}
+MARK: /{_any_of(*format.all_openers)}{lead}{header}/
+text_and_calls: text_to_mark calls
+after_lead: /{header}/ calls
 block: {rest_of_name} @any {more} {last}
 calls: {calls if format.openers else "MARK block"}
 """
@@ -102,10 +117,14 @@ def _schema_rules(
     if tools.is_parallel and format.separator:
         more = f"({literal(format.separator)} call){{0,{MAX_CALLS - 1}}}"
     lead, end = (text and literal(text) for text in (format.lead, format.tail + format.closer))
-    rules = f"""
+    bare = f"""| text_to_bare_opener after_lead
+text_to_bare_opener[lazy]: {ANY} {literal(format.bare_opener)}"""
+    rules = f"""{_TEXT_RULES}
 MARK: /{_any_of(*format.openers) if format.openers else "|".join(headers)}/
+text_and_calls: text_to_mark calls {bare if format.bare_opener else ""}
 call: ({" | ".join(options)}) {footer}
-calls: {lead} call {more} {end}
+calls: {lead} after_lead
+after_lead: call {more} {end}
 """
     return rules, parts
 

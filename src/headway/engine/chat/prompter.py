@@ -1,6 +1,7 @@
 """Makes one model's chats into prompts: escapes them, renders them and tokenises them."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from headway.checkpoints import Tokenizer
 from headway.checkpoints.chat_template import ChatTemplate
@@ -49,6 +50,8 @@ class ChatPrompter:
         text, trusted = well_formed(rendered.text), well_formed(before + prefill)
         tokens = self._encoder.encode(text, trusted, tenant)
         thinking = Thinking.after(before, prefill, self.conventions.thinking)
+        if tool_options:
+            thinking = replace(thinking, call_start=chat.format.thought_ender)
         hints = NO_HINTS
         if self._needs_hints:
             hints = reuse_hints(

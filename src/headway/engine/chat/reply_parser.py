@@ -55,8 +55,7 @@ class ReplyParser:
             yield ThinkingDelta(thought)
         if self._calls:
             yield from self._calls.read(answer, is_last=is_last)
-            if self._calls.is_inside_call:
-                self._thinking.take_rest_as_answer()
+            self._thinking.is_in_arguments = self._calls.is_inside_call
         elif answer:
             yield answer
 
@@ -112,7 +111,7 @@ class ToolCallParser:
 
     def _text(self) -> Iterator[ReplyPart]:
         """Space before a call, or after the last, is not part of the text."""
-        openers, unread = self._format.openers, self._unread
+        openers, unread = self._format.all_openers, self._unread
         if not openers:
             yield self._take()
         elif found := [(at, opener) for opener in openers if (at := unread.find(opener)) >= 0]:
@@ -199,7 +198,10 @@ class ToolCallParser:
 
 
 def _header(format: ToolFormat, spelling: str) -> re.Pattern[str]:
-    """Matches a header of any name, once the first character of the arguments has come."""
+    """Matches a header of any name, once the first character of the arguments has come.
+
+    Only a list's first call has the lead. Models that know no list sometimes write one too.
+    """
     first = format.arguments.write({})[0] if format.arguments else "{"
     header = pattern(spelling, name=r"([\w.:-]+)")
-    return re.compile(rf"\s*\[?{header}\s*(?={re.escape(first)})")
+    return re.compile(rf"\s*(?:\[|{pattern(format.lead)})?{header}\s*(?={re.escape(first)})")

@@ -24,6 +24,8 @@ class Thinking:
 
     state: ThinkingState = ThinkingState.NEVER
     format: ThinkingFormat = THINK_TAGS
+    call_start: str = ""
+    """Ends a thought as the closer does, if the reply may call tools and the model does that."""
 
     @classmethod
     def after(cls, prompt: str, prefill: str, format: ThinkingFormat | None) -> "Thinking":
@@ -55,14 +57,19 @@ class ThinkingParser:
 
     def __init__(self, thinking: Thinking) -> None:
         self.is_thinking = thinking.state is ThinkingState.BEGUN
+        self.is_in_arguments = False
+        """Set by a reader of calls, since in their arguments markup is text."""
         self._format = format = thinking.format
+        self._call_start = thinking.call_start
         self._may_open = thinking.state is ThinkingState.MAYBE
-        self._at_edge = self.is_thinking
+        self._at_edge = self.is_thinking  # whether only line breaks have come since markup
         self._unread = ""
-        self._markup: tuple[str, ...] = ()  # what is looked for in the answer
-        if format.has_channels:
-            markup = format.opener, format.closer, format.answer_opener, *format.answer_markup
-            self._markup = tuple(filter(None, markup))
+        self._thought_ends = tuple(filter(None, (format.closer, thinking.call_start)))
+        self._markup: tuple[str, ...] = ()  # what is looked for next
+        if self.is_thinking:
+            self._markup = self._thought_ends
+        elif format.has_channels:
+            self._markup = format.markup_in_answer
 
     @property
     def num_unread(self) -> int:
@@ -75,39 +82,44 @@ class ThinkingParser:
         if self._may_open:
             start, opener = self._unread.removeprefix("\n"), self._format.opener
             if start.startswith(opener):
-                self._skip(opener)
+                self._follow(opener)
             elif opener.startswith(start) and not is_last:
                 return "", ""
             self._may_open = False
 
         thought = answer = ""
         while True:
-            end, marker = self._find_markup(is_last)
+            end, markup = self._find_markup(is_last)
             if self.is_thinking:
                 thought += self._take(len(self._unread[:end].rstrip("\n")))
             else:
                 answer += self._take(end)
-            if not marker:
+            if not markup:
                 return thought, answer
-            self._skip(marker)
-
-    def take_rest_as_answer(self) -> None:
-        """From here on markup is text, as it is in the arguments of a call."""
-        self._markup = ()
+            self._follow(markup)
 
     def _find_markup(self, is_last: bool) -> tuple[int, str]:
-        """Where the next markup begins or may begin, and that markup if it is whole."""
-        text, markup = self._unread, (self._format.closer,) if self.is_thinking else self._markup
-        if found := [(at, each) for each in markup if (at := text.find(each)) >= 0]:
-            return min(found)
-        end = min((start_of_overlap(text, each) for each in markup), default=len(text))
+        """Where the next markup begins or may begin, and that markup if it is whole. Of several
+        that begin at one place, the longest counts."""
+        text, markup = self._unread, self._markup
+        if self.is_in_arguments or not markup:
+            return len(text), ""
+        end = min(start_of_overlap(text, each) for each in markup)
         # A reply may end in the middle of markup that is made of several markers.
-        return len(text) if is_last and not MARKER.match(text, end) else end, ""
+        if is_last and not MARKER.match(text, end):
+            end = len(text)
+        found = [(at, each) for each in markup if 0 <= (at := text.find(each)) < end]
+        return min(found, key=lambda x: (x[0], -len(x[1])), default=(end, ""))
 
-    def _skip(self, marker: str) -> None:
-        self._unread, self._at_edge = self._unread.partition(marker)[2], True
-        self.is_thinking = marker == self._format.opener
-        self._markup = self._markup or self._format.answer_markup
+    def _follow(self, markup: str) -> None:
+        """The start of a call stays in the answer, and other markup is dropped."""
+        format = self._format
+        self.is_thinking, self._at_edge = markup == format.opener, True
+        if markup == self._call_start or markup in format.recipient_marks:
+            self._markup = (format.closer,)  # which may still follow the call
+        else:
+            self._unread = self._unread.partition(markup)[2]
+            self._markup = self._thought_ends if self.is_thinking else format.markup_in_answer
 
     def _take(self, count: int) -> str:
         taken, self._unread = self._unread[:count], self._unread[count:]
