@@ -9,7 +9,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from headway.checkpoints import ModelMetadata
+from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.input_processor import InputProcessor
+from tests.engine.chat.test_formats import read
 from tests.engine.templates import write_with_template
 from tests.jobs import batches
 from tests.server.process import serving_all
@@ -109,6 +111,15 @@ def test_the_vocabulary_decides_if_the_template_does_not_say(tmp_path):
 def test_a_marker_stays_hidden_in_a_model_that_lacks_its_format(tmp_path):
     tokenizer = ModelMetadata.open(write(tmp_path, template(""), ["<|end|>"])).tokenizer
     assert tokenizer.token_id("<|end|>") in tokenizer.special_tokens
+
+
+def test_a_call_ends_a_thought_only_if_there_are_tools(tmp_path):
+    inputs = InputProcessor(ModelMetadata.open(write(tmp_path, MODELS["qwen-xml"])), 256)
+    tools = [Tool("find", None, None, strict=False)]
+    prompt = inputs.chat_prompt(HELLO, tool_options=ToolOptions(tools, tools, False, True))
+    reply = "Hm\n" + prompt.format.write([("find", "{}")])
+    assert read(prompt, [reply]) == ("Hm", "", [("find", {})])
+    assert read(inputs.chat_prompt(HELLO), [reply]) == (reply, "", [])
 
 
 class Agent(pydantic.BaseModel):

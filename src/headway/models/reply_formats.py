@@ -303,6 +303,5 @@ def reply_markers(added_tokens: Collection[str]) -> frozenset[str]:
     That condition keeps out a token such as <|end|>, which other models use to end a turn.
     """
     found = (MARKER.findall(str(astuple(each))) for each in (*THINKING_FORMATS, *TOOL_FORMATS))
-    return frozenset(
-        x for markers in found if markers and markers[0] in added_tokens for x in markers
-    )
+    known = (markers for markers in found if markers and markers[0] in added_tokens)
+    return frozenset(x for markers in known for x in markers if x in added_tokens)

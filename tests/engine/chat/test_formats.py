@@ -225,6 +225,18 @@ REPLIES = {
         f'<|tool_call|>[{{"arguments": {JSON}, "name": "edit"}}]',
         ("", "", CALL),
     ),
+    "granite with a broken call after its list": (
+        '<|tool_call|>[{"name": "edit.all", "arguments": {}}]{"name": "edit", "arguments": {id}}',
+        ("", '{"name": "edit", "arguments": {id}}', NO_ARGUMENTS),
+    ),
+    "hermes in a list": (
+        f'<tool_call>[{{"name": "edit", "arguments": {JSON}}}]</tool_call>',
+        ("", "", CALL),
+    ),
+    "hermes broken in a list": (
+        '<tool_call>[{"name": "edit", "arguments": {id}}]</tool_call>',
+        ("", '<tool_call>[{"name": "edit", "arguments": {id}}]</tool_call>', []),
+    ),
     "mistral": (
         f"[THINK]Hm[/THINK]See.[TOOL_CALLS]edit[CALL_ID]a1B2c3D4e[ARGS]{JSON}"
         "[TOOL_CALLS]edit.all[ARGS]{}",

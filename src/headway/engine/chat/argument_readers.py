@@ -14,7 +14,7 @@ from headway.models.reply_formats import LiteralArguments, TaggedArguments, Tool
 from headway.validation.values import Json
 
 TAGGED_KEY = r"[^<>\n]+"
-BARE_WORD = r"""[^\s"'<=:,()\[\]{}][^\n"'<=:,()\[\]{}]*"""
+BARE_WORD = r"""[^\s\x00-\x1f"'<=:,()\[\]{}][^\n"'<=:,()\[\]{}]*"""
 PYTHON_QUOTES = ('"""', "'''", '"', "'")
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 """Templates write these even where the format is otherwise JSON's, so models do too."""

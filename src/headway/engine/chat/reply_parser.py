@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from headway.engine.chat.argument_readers import argument_reader
@@ -13,6 +13,7 @@ from headway.engine.overlap import start_of_overlap
 from headway.models.reply_formats import ToolFormat, pattern
 
 _FIRST_KEYS = ('{"name"', '{"type"', '{"parameters"')
+"""How a call may begin in a format that has no opener."""
 
 
 class ThinkingDelta(NamedTuple):
@@ -34,6 +35,8 @@ _State = Callable[[], Iterator[ReplyPart]]
 
 
 class ReplyParser:
+    """Takes a reply's thinking out first, and then looks for calls in what is left."""
+
     def __init__(self, prompt: ChatPrompt, *, streams: bool) -> None:
         self.thinking_tokens = 0
         self._thinking = ThinkingParser(prompt.thinking)
@@ -72,8 +75,10 @@ class ToolCallParser:
         self._format = format
         self._schemas = {tool.name: tool.parameters for tool in tools}
         self._streams = streams
-        self._headers = [_header(format, each) for each in format.headers]
-        self._between = re.compile(rf"(?:{pattern(*format.footers)})?[\s\]}},;]*")
+        footer = pattern(*format.footers)
+        self._first_headers = _headers(format, f"{pattern(format.lead)}?")
+        self._next_headers = _headers(format, footer + pattern(format.separator))
+        self._end_of_call = re.compile(rf"{footer}?[\s\]}},;]*")
         self._state: _State = self._text if format.openers else self._start
         self._unread = ""
         self._is_last = False
@@ -126,26 +131,34 @@ class ToolCallParser:
 
     def _candidate(self) -> Iterator[ReplyPart]:
         """After an opener."""
-        yield from self._read_calls(0)
+        if not (yield from self._read_header(self._first_headers)):
+            yield from self._read_to_closer(0)
 
     def _after_call(self) -> Iterator[ReplyPart]:
-        if self._format.closer or self._format.lists_calls:
-            between = self._between.match(self._unread)
-            yield from self._read_calls(between.end() if between else 0)
+        format = self._format
+        if format.lists_calls and (yield from self._read_header(self._next_headers)):
+            return
+        if format.lists_calls or format.closer:
+            end = self._end_of_call.match(self._unread)
+            yield from self._read_to_closer(end.end() if end else 0)
         else:
             self._state = self._text
 
-    def _read_calls(self, start: int) -> Iterator[ReplyPart]:
-        """Begins the call at `start`, or else waits for the closer to see what it encloses."""
-        closer = self._format.closer
-        for header in self._headers:
-            if (found := header.match(self._unread, start)) and found[1] in self._schemas:
+    def _read_header(self, headers: list[re.Pattern[str]]) -> Generator[ReplyPart, None, bool]:
+        """Begins a call if a known tool's header comes next, and returns whether it did."""
+        for header in headers:
+            if (found := header.match(self._unread)) and found[1] in self._schemas:
                 self._markup += self._take(found.end())
                 self._name, self._state = found[1], self._arguments
                 self._reader = argument_reader(self._format, self._schemas[self._name])
                 if self._streams:
                     yield self._begin(self._name)
-                return
+                return True
+        return False
+
+    def _read_to_closer(self, start: int) -> Iterator[ReplyPart]:
+        """Waits for the closer, to see whether what it encloses from `start` on is calls."""
+        closer = self._format.closer
         if not (self._is_last or (closer and closer in self._unread)):
             return
         self._take(start)
@@ -197,11 +210,11 @@ class ToolCallParser:
         return calls
 
 
-def _header(format: ToolFormat, spelling: str) -> re.Pattern[str]:
-    """Matches a header of any name, once the first character of the arguments has come.
+def _headers(format: ToolFormat, before: str) -> list[re.Pattern[str]]:
+    """Each matches a header of any name, once the first character of the arguments has come.
 
-    Only a list's first call has the lead. Models that know no list sometimes write one too.
+    They match no more spellings than the grammar does, since it alone checks the arguments.
     """
-    first = format.arguments.write({})[0] if format.arguments else "{"
-    header = pattern(spelling, name=r"([\w.:-]+)")
-    return re.compile(rf"\s*(?:\[|{pattern(format.lead)})?{header}\s*(?={re.escape(first)})")
+    first = re.escape(format.arguments.write({})[0] if format.arguments else "{")
+    headers = (pattern(each, name=r"([\w.:-]+)") for each in format.headers)
+    return [re.compile(rf"{before}{header}\s*(?={first})") for header in headers]
