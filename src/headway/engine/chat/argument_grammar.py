@@ -219,12 +219,13 @@ class _SchemaCompiler:
         if not (is_plain and (keys or is_closed) and len(keys) <= MAX_KEYS):
             return None
 
-        syntax = self._syntax
-        is_tagged = isinstance(syntax, TaggedArguments)
-        opener, separator = ("", "") if is_tagged else (syntax.opener, syntax.separator)
+        syntax, opener, separator = self._syntax, "", ""
+        if isinstance(syntax, LiteralArguments):
+            opener, separator = syntax.opener, syntax.separator
         pairs = [
             self._rule(f"{literal(self._key(key))} {self._value(properties[key])}") for key in keys
         ]
+        # `rest` is a parametric rule. Its bits are the keys written so far, required ones lowest.
         rest, closer, num_required = self._new_name(), literal(syntax.closer), len({*required})
         options = [f"{closer} %if is_ones([0:{num_required}])" if required else closer]
         options += [
