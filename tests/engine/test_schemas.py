@@ -5,6 +5,7 @@ import re
 from datetime import date, datetime, time, timedelta
 from enum import IntEnum, StrEnum
 from fractions import Fraction
+from functools import reduce
 from ipaddress import IPv4Network, IPv6Address
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,6 +26,7 @@ from headway.engine.grammars.messages import definition_of, source_of
 from headway.engine.grammars.worker import GrammarCompiler, mask_of
 from headway.engine.schemas.strings import string_terminal
 from headway.engine.structured_outputs import reply_grammar, schema_grammar
+from headway.exceptions import InvalidRequest
 from headway.models.reply_formats import THINK_TAGS, TOOL_FORMATS
 
 WORDS = '",|"]|"}|"],|", "| "|["|["", ""|[1, 1]|1, 1|],|},|a",|": [|true|red|00|.0'
@@ -120,6 +122,8 @@ TYPES = [
     (Fraction, "-1/3"),
     (pydantic.HttpUrl, "https://user@example.com:8080/a%20b?c=d#e"),
     (pydantic.AnyUrl, "mailto:a@example.com"),
+    (pydantic.AnyUrl, "s3://2024-logs#a.b"),
+    (pydantic.AnyUrl, "file:///.bashrc"),
     (IPv6Address, "2001:db8::1"),
     (IPv4Network, "172.16.0.0/12"),
     (pydantic.IPvAnyNetwork, "2001:db8::/32"),
@@ -204,7 +208,7 @@ def test_keys_that_pydantic_lists_as_numbers_are_written_as_text():
     ],
 )
 def test_a_decimal_keeps_to_the_pattern_that_pydantic_2_12_writes(limits, pattern_end, example):
-    model = pydantic.create_model("Reply", value=(condecimal(**limits), ...))
+    model = pydantic.create_model("Reply", value=(condecimal(**limits) | None, ...))
     schema = model.model_json_schema()
     schema["properties"]["value"]["anyOf"][1]["pattern"] = r"^(?!^[-+.]*$)[+-]?0*" + pattern_end
     assert fits(schema, {"value": example})
@@ -245,6 +249,19 @@ SCHEMAS = {  # each with values that it must take, and values that it must not
     "anyOf": ({"anyOf": [keys("a"), keys("b")]}, [A, B], [AZ]),
     "anyOf beside keys": (keys("a", anyOf=[keys("b"), keys("z")]), [AB, AZ], [AB | AZ]),
     "allOf": ({"allOf": [TO_BASE, keys("b")], **BASE}, [AB], [AZ]),
+    "inherited keys first": ({"allOf": [keys("a")], **keys("b")}, [AB], [B | A]),
+    "inherited keys last": (keys("b") | TO_BASE | BASE, [B | A], [AB]),
+    "patterns beside keys": (keys("a", patternProperties={"^z": BOOL}), [AZ], [AB]),
+    "patterns beside other keys": (
+        keys("a", patternProperties={"^z": {"const": 1}}, additionalProperties=BOOL),
+        [AB, {"z": 1}],
+        [AZ],
+    ),
+    "patterns beside typed keys": (
+        keys("a", "bb", patternProperties={"^z+$": BOOL}, propertyNames={"maxLength": 1}),
+        [AZ],
+        [{"bb": True}, {"zz": True}],
+    ),
     "a base used both ways": (
         {"type": "array", "prefixItems": [TO_BASE, TO_BASE | keys("b")], "items": False, **BASE},
         [[A, AB]],
@@ -273,6 +290,27 @@ SCHEMAS = {  # each with values that it must take, and values that it must not
         },
         [AB],
         [{"a": 1}, {"b": 1}],
+    ),
+    "ids in draft 4": (
+        {
+            "$schema": "http://json-schema.org/draft-04/schema#",
+            "id": "https://example.invalid/root",
+            "properties": {"a": {"id": "a", "$ref": "#/definitions/x"}, "b": {"$ref": "root#flag"}},
+            "definitions": {"x": BOOL | {"id": "#flag"}},
+        },
+        [AB],
+        [{"a": 1}, {"b": 1}],
+    ),
+    "oneOf by constants": ({"oneOf": [{"const": 1}, {"const": True}]}, [1, True], [0]),
+    "oneOf by 300 tags": (
+        {"oneOf": [keys(properties={"a": {"const": n}}, required=["a"]) for n in range(300)]},
+        [{"a": 299}],
+        [{"a": 300}],
+    ),
+    "a discriminator that no branch lists": (
+        {"anyOf": [keys("a", additionalProperties=False)], "discriminator": {"propertyName": "z"}},
+        [A],
+        [AZ],
     ),
     "oneOf by required keys": (
         {"oneOf": [keys("a", required=["a"]), keys("b", required=["b"])]},
@@ -335,6 +373,28 @@ def test_a_set_is_told_from_the_text_around_it(reply, is_taken):
     strings = schema_grammar({"type": "array", "items": text(), "uniqueItems": True})
     lark = 'start: (TEXT @strings ">")+\nTEXT: /[^<]*</'
     assert takes([{"lark_grammar": lark}, {"name": "strings", **strings}], reply) == is_taken
+
+
+EITHER = [{"required": ["a"]}, {"required": ["b"]}]
+DOUBLING = {f"{n}": {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)} | {"40": {}}
+
+
+@pytest.mark.parametrize(
+    "unions",
+    [
+        {"allOf": [{"anyOf": EITHER}] * 40},
+        {"$ref": "#/$defs/0", "$defs": DOUBLING},
+        reduce(lambda inner, _: {"properties": {"a": inner}, "anyOf": EITHER}, range(30), {}),
+    ],
+    ids=["side by side", "by reference", "nested"],
+)
+def test_unions_that_multiply_exponentially_are_refused_unless_lenient(unions):
+    schema = {"type": "object", **unions}
+    with pytest.raises(InvalidRequest, match="at most 50,000 parts"):
+        schema_grammar(schema)
+    grammar = [schema_grammar(schema, lenient=True)]
+    assert takes(grammar, json.dumps(A))
+    assert not takes(grammar, "true")
 
 
 def test_a_lenient_schema_loses_only_what_cannot_be_enforced():

@@ -2,6 +2,7 @@
 read in one place."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -12,7 +13,11 @@ from headway.engine.schemas.references import References, SchemaRefused
 from headway.engine.schemas.strings import decimal_digits
 from headway.validation.values import Json
 
+MAX_ALTERNATIVES = 50_000
+"""Found or written for one document. Unions can multiply exponentially in a short schema."""
+
 BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+"""With the sign of the side that each limits."""
 CONDITIONS = {
     *("if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
@@ -37,7 +42,8 @@ _REWRITTEN: dict[str, tuple[str, Any]] = {
     "additionalItems": ("array", _SCHEMA),
     "uniqueItems": ("array", bool),
 }
-"""The other keywords that constrain a value: its type, if only one, and what each must hold."""
+"""The other keywords that constrain a value. Each has the JSON type that it applies to, or "" for
+all, and the Python type of its own value."""
 _TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -49,6 +55,18 @@ _TYPES = {
 }
 
 
+class TooManyAlternatives(SchemaRefused):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class _Choice:
+    """The branch that is taken of a `oneOf`."""
+
+    branches: list[list["Alternative"]]
+    index: int
+
+
 @dataclass(frozen=True)
 class Alternative:
     """One way for a value to fit a schema: by fitting all of `parts`, and none of `rivals`."""
@@ -57,8 +75,7 @@ class Alternative:
     """Schemas that hold only constraints, and no `allOf`, `anyOf` or `oneOf`."""
     tags: tuple[str, ...] = ()
     """The keys that discriminators name. pydantic needs them even where they have defaults."""
-    rivals: tuple["Alternative", ...] = ()
-    """From the other branches of each `oneOf`."""
+    choices: tuple[_Choice, ...] = ()
     is_referenced: bool = False
     """Whether a `$ref` led here, so that it may be used many times, or within itself."""
 
@@ -66,11 +83,20 @@ class Alternative:
         return Alternative(
             tuple({id(part): part for part in self.parts + other.parts}.values()),
             tuple(dict.fromkeys(self.tags + other.tags)),
-            self.rivals + other.rivals,
+            tuple(dict.fromkeys(self.choices + other.choices)),
             self.is_referenced or other.is_referenced,
         )
 
+    def rivals(self) -> Iterator["Alternative"]:
+        """Those of the other branches of each `oneOf`."""
+        for choice in self.choices:
+            yield from chain(*choice.branches[: choice.index], *choice.branches[choice.index + 1 :])
+
+    def has(self, *keywords: str) -> bool:
+        return any(part.keys() & keywords for part in self.parts)
+
     def each(self, keyword: str) -> list[Any]:
+        """The keyword's value in each part that has it."""
         return [part[keyword] for part in self.parts if keyword in part]
 
     def names(self, keyword: str) -> list[str]:
@@ -82,13 +108,33 @@ class Alternative:
         return list(dict.fromkeys([*self.names("required"), *self.tags]))
 
     @cached_property
+    def keys(self) -> list[str]:
+        """Those that are listed or required."""
+        return list(dict.fromkeys([*self.names("properties"), *self.required]))
+
+    @cached_property
     def values(self) -> list[Any] | None:
         """What `const` and `enum` leave, or None if there is neither."""
         lists = [[value] for value in self.each("const")]
         lists += [values for values in self.each("enum") if isinstance(values, list)]
         if not lists:
             return None
-        return [value for value in lists[0] if all(value in other for other in lists[1:])]
+        # With their types, since Python takes `True` for 1.
+        first, *others = ([(_type_of(value), value) for value in values] for values in lists)
+        return [typed[1] for typed in first if all(typed in other for other in others)]
+
+    @cached_property
+    def constants(self) -> dict[str | None, set[object]]:
+        """The scalars that each required key is limited to, and under None the value itself."""
+        found: dict[str | None, list[Any] | None] = {None: self.values}
+        for key in self.required if self.types == {"object"} else ():
+            schemas = [each for each in self.schemas_of_key(key) if isinstance(each, dict)]
+            found[key] = Alternative(tuple(schemas)).values
+        return {
+            key: set(values)
+            for key, values in found.items()
+            if values and not any(isinstance(value, dict | list) for value in values)
+        }
 
     @cached_property
     def types(self) -> set[str]:
@@ -121,15 +167,25 @@ class Expander:
         self._references = References(root)
         self._known: dict[int, list[Alternative]] = {}  # by a schema's `id`
         self._expanded: list[Json] = []  # kept, so that no `id` is used twice
+        self._num_alternatives = 0
 
     def refuse(self, problem: str) -> None:
         """Returns only if lenient, and then the caller leaves out what has the problem."""
         if not self.is_lenient:
             raise SchemaRefused(f"cannot be followed: {problem}")
 
+    def count(self, num_alternatives: int) -> None:
+        """Counts towards `MAX_ALTERNATIVES`, and raises past it even if lenient."""
+        self._num_alternatives += num_alternatives
+        if self._num_alternatives > MAX_ALTERNATIVES:
+            raise TooManyAlternatives(
+                f"must have at most {MAX_ALTERNATIVES:,} parts once its unions are multiplied out"
+            )
+
     def alternatives(self, schemas: Iterable[object]) -> list[Alternative]:
         """The ways to fit all of `schemas`."""
-        return _combined([self._expand(schema) for schema in schemas])
+        factors = [self._expand(schema) for schema in schemas]
+        return factors[0] if len(factors) == 1 else self._product(factors)
 
     def is_empty(self, alternative: Alternative, depth: int = 3) -> bool:
         """True only if nothing fits, going by types and constants down to `depth` keys."""
@@ -151,38 +207,56 @@ class Expander:
         if id(schema) not in self._known:
             self._expanded.append(schema)
             self._known[id(schema)] = []  # a union gains nothing by being one of its own branches
-            found = _combined(list(self._factors(schema)))
+            factors = self._factors(schema)
+            # A reply has its keys in the order that the schema gives them, inherited ones too.
+            order = dict.fromkeys([*schema, "properties"])
+            found = self._product([factors[keyword] for keyword in order if keyword in factors])
             if schema.get("unevaluatedProperties") is False:
                 found = [_without_other_keys(each) for each in found]
             self._known[id(schema)] = found
         return self._known[id(schema)]
 
-    def _factors(self, schema: Json) -> Iterator[list[Alternative]]:
-        """A value fits the schema if it fits an alternative from each of these."""
+    def _product(self, factors: list[list[Alternative]]) -> list[Alternative]:
+        """The ways to fit an alternative from each factor. One way alone multiplies nothing."""
+        self.count(max(math.prod(map(len, factors)) - 1, 0))
+        return [reduce(Alternative.__and__, each or [Alternative()]) for each in product(*factors)]
+
+    def _factors(self, schema: Json) -> dict[str, list[Alternative]]:
+        """By the keyword that each comes from. The schema's own constraints are `properties`."""
         part = self._constraints(schema)
+        all_of, any_of, one_of = (part.pop(name, None) for name in ("allOf", "anyOf", "oneOf"))
+        if part.get("unevaluatedProperties") is False:
+            del part["unevaluatedProperties"]
+        factors = {"properties": [Alternative((part,) if part else ())]}
         if (target := self._references.target(schema)) is not None:
-            yield [replace(each, is_referenced=True) for each in self._expand(target)]
+            factors["$ref"] = [replace(each, is_referenced=True) for each in self._expand(target)]
         elif "$ref" in schema:
             self.refuse(
                 f"the $ref {schema['$ref']!s:.100} is not in the schema, "
                 "and Headway does not fetch other documents"
             )
         if _is_anything(part.get("not")):
-            yield []
-        if part.get("unevaluatedProperties") is False:
-            del part["unevaluatedProperties"]
-        all_of, any_of, one_of = (part.pop(name, None) for name in ("allOf", "anyOf", "oneOf"))
-        yield [Alternative((part,) if part else (), _tags(schema))]
-        yield from map(self._expand, all_of or ())
+            factors["not"] = []
+        if all_of is not None:
+            factors["allOf"] = self.alternatives(all_of)
         if any_of is not None:
-            yield [each for branch in self._decimal(any_of) for each in self._expand(branch)]
+            factors["anyOf"] = [*chain(*self._branches(schema, _with_decimal_merged(any_of)))]
         if one_of is not None:
-            branches = [self._expand(branch) for branch in one_of]
-            yield [
-                each & Alternative(rivals=tuple(chain(*branches[:n], *branches[n + 1 :])))
-                for n, branch in enumerate(branches)
+            branches = self._branches(schema, one_of)
+            factors["oneOf"] = [
+                each & Alternative(choices=(_Choice(branches, index),))
+                for index, branch in enumerate(branches)
                 for each in branch
             ]
+        return factors
+
+    def _branches(self, union: Json, schemas: list[Any]) -> list[list[Alternative]]:
+        branches = [self._expand(schema) for schema in schemas]
+        self.count(sum(map(len, branches)))
+        match union:
+            case {"discriminator": {"propertyName": str(tag)}}:
+                return [[_tagged(each, tag) for each in branch] for branch in branches]
+        return branches
 
     def _constraints(self, schema: Json) -> Json:
         """Without annotations, and without the keywords of types that the schema rules out."""
@@ -202,24 +276,6 @@ class Expander:
                 self.refuse(f"{key} cannot be {json.dumps(value):.60}")
         return part
 
-    def _decimal(self, branches: list[Any]) -> list[Any]:
-        """pydantic writes a `Decimal` as a number or a string. It checks both for the range, which
-        it states only of the number, and for the digits, which it states only of the string."""
-        match branches:
-            case [{"type": "number"} as number, {"type": "string"} as string] if (
-                digits := decimal_digits(string.get("pattern"))
-            ):
-                whole, places = digits
-            case _:
-                return branches
-        if not number.keys() & {*BOUNDS, "multipleOf"}:
-            return branches if whole is places is None else [string]
-        limits: Json = {} if places is None else {"multipleOf": float(f"1e-{places}")}
-        if whole is not None:
-            bound = 10 ** min(whole, 18)
-            limits |= {"exclusiveMinimum": -bound, "exclusiveMaximum": bound}
-        return [{"allOf": [number, limits]}]
-
 
 def matches(pattern: str, key: str) -> bool:
     """By llguidance, since Python reads some patterns differently and others not at all."""
@@ -229,21 +285,32 @@ def matches(pattern: str, key: str) -> bool:
     return not LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
 
 
-def _combined(factors: list[list[Alternative]]) -> list[Alternative]:
-    if len(factors) == 1:
-        return factors[0]
-    return [reduce(Alternative.__and__, each, Alternative()) for each in product(*factors)]
+def _with_decimal_merged(branches: list[Any]) -> list[Any]:
+    """pydantic writes a `Decimal` as a number or a string. It checks both for the range, which it
+    states only of the number, and for the digits, which it states only of the string."""
+    match branches:
+        case [{"type": "number"} as number, {"type": "string"} as string, *others] if (
+            digits := decimal_digits(string.get("pattern"))
+        ):
+            whole, places = digits
+        case _:
+            return branches
+    if not number.keys() & {*BOUNDS, "multipleOf"}:
+        return branches if whole is places is None else [string, *others]
+    limits: Json = {} if places is None else {"multipleOf": float(f"1e-{places}")}
+    if whole is not None:
+        bound = 10 ** min(whole, 18)
+        limits |= {"exclusiveMinimum": -bound, "exclusiveMaximum": bound}
+    return [{"allOf": [number, limits]}, *others]
 
 
 def _type_of(value: object) -> str:
     return "integer" if isinstance(value, float) and value.is_integer() else _TYPES[type(value)]
 
 
-def _tags(schema: Json) -> tuple[str, ...]:
-    match schema:
-        case {"discriminator": {"propertyName": str(name)}} if schema.keys() & {"anyOf", "oneOf"}:
-            return (name,)
-    return ()
+def _tagged(alternative: Alternative, tag: str) -> Alternative:
+    is_listed = tag in alternative.names("properties")
+    return alternative & Alternative(tags=(tag,)) if is_listed else alternative
 
 
 def _is_anything(schema: object) -> bool:

@@ -22,7 +22,7 @@ class References:
         self._named: dict[str, Json] = {"": root}
         self._uris: dict[int, str] = {}  # by the `id` of each object that has a `$ref`
         for schema, base in _objects(root):
-            if identifier := _identifier(schema):
+            if identifier := _identifier(schema, root):
                 fragment = identifier.partition("#")[2]  # an anchor, in draft 7
                 self._named.setdefault(_join(base, f"#{fragment}"), schema)
             if isinstance(anchor := schema.get("$anchor"), str):
@@ -89,7 +89,7 @@ def _objects(root: Json) -> Iterator[tuple[Json, str]]:
         below = []
         for value, base in level:
             if isinstance(value, dict):
-                if identifier := _identifier(value):
+                if identifier := _identifier(value, root):
                     base = _join(base, identifier).partition("#")[0]
                 yield value, base
             inside = value.values() if isinstance(value, dict) else value
@@ -99,8 +99,13 @@ def _objects(root: Json) -> Iterator[tuple[Json, str]]:
         raise SchemaRefused(f"must have a schema that nests at most {MAX_DEPTH} levels deep")
 
 
-def _identifier(schema: Json) -> str:
-    return identifier if isinstance(identifier := schema.get("$id"), str) else ""
+def _identifier(schema: Json, root: Json) -> str:
+    """Draft 4 calls it `id`. Up to draft 7, one beside a `$ref` does not change what that means."""
+    draft = uri if isinstance(uri := root.get("$schema"), str) else ""
+    if "draft-0" in draft and "$ref" in schema and schema is not root:
+        return ""
+    identifier = schema.get("id" if "draft-04" in draft else "$id")
+    return identifier if isinstance(identifier, str) else ""
 
 
 def _join(base: str, reference: str) -> str:

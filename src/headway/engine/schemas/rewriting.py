@@ -4,7 +4,7 @@ import json
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from headway.engine.schemas.alternatives import (
     BOUNDS,
@@ -12,6 +12,7 @@ from headway.engine.schemas.alternatives import (
     COPIED,
     Alternative,
     Expander,
+    TooManyAlternatives,
     matches,
 )
 from headway.engine.schemas.references import SchemaRefused
@@ -24,6 +25,7 @@ _LARGEST_BOUND = 9 * 10**18
 """llguidance reads bounds as 64-bit integers."""
 _OBJECT = {"type": "object"}
 _KEY_TYPES = {"integer": r"^(0|-?[1-9]\d*)$", "number": r"^-?(0|[1-9]\d*)(\.\d+)?$"}
+"""Patterns for the keys of a `propertyNames` whose type is not a string."""
 
 
 def rewrite(root: Json, *, is_lenient: bool) -> Json:
@@ -31,8 +33,21 @@ def rewrite(root: Json, *, is_lenient: bool) -> Json:
     such keywords are copied instead, for llguidance to do the same."""
     try:
         return _Rewriter(root, is_lenient).document()
+    except TooManyAlternatives:
+        if not is_lenient:
+            raise
+        return {"type": root["type"]} if "type" in root else {}
     except RecursionError:
         raise SchemaRefused("must have fewer values of $ref that lead only to others") from None
+
+
+class _AllowedKeys(NamedTuple):
+    """What an object's `propertyNames` allows."""
+
+    names: list[str]
+    """Its constants, and those of the object's listed keys that fit it."""
+    patterns: dict[str, str]
+    """Each with the pattern of the object's `patternProperties` that it narrows, if any."""
 
 
 class _Rewriter:
@@ -69,7 +84,8 @@ class _Rewriter:
             for each in self._expander.alternatives(schemas)
             if each.types and (len(each.parts) < 2 or not self._expander.is_empty(each))
         ]
-        if any(self._overlap(each, rival) for each in found for rival in each.rivals):
+        self._expander.count(len(found))
+        if any(self._overlap(each, rival) for each in found for rival in each.rivals()):
             self._expander.refuse(
                 "the branches of a oneOf must differ in type, in a constant or in a required key. "
                 "Use anyOf if a value may fit several"
@@ -78,13 +94,12 @@ class _Rewriter:
 
     def _overlap(self, alternative: Alternative, rival: Alternative) -> bool:
         """Whether a value that is written for `alternative` might fit `rival`."""
-        ours, theirs = alternative.values, rival.values
-        if ours and theirs and not any(value in theirs for value in ours):
-            return False  # a shortcut, since a `oneOf` may list hundreds of constants
+        for key, ours in alternative.constants.items():
+            if ours.isdisjoint(rival.constants.get(key, ours)):
+                return False  # a shortcut, since a `oneOf` may have hundreds of branches
         both = alternative & replace(rival, tags=())
         is_closed = _lists_its_keys(alternative) and not alternative.names("patternProperties")
-        keys = {*alternative.names("properties"), *alternative.required}
-        if both.types == {"object"} and is_closed and not keys.issuperset(both.required):
+        if both.types == {"object"} and is_closed and {*both.required} - {*alternative.keys}:
             return False
         return not self._expander.is_empty(both)
 
@@ -132,26 +147,27 @@ class _Rewriter:
         return schema
 
     def _object(self, alternative: Alternative) -> Json:
-        keys = [*alternative.names("properties"), *alternative.required]
+        keys = alternative.keys
         patterns = {each: each for each in alternative.names("patternProperties")}
         others = alternative.each("additionalProperties")
-        others += [False] * _lists_its_keys(alternative)
+        if _lists_its_keys(alternative):
+            others.append(False)
         schema: Json = {}
         forbidden: set[str] = set()
-        if typed := self._typed_keys(alternative):
-            names, narrowed = typed
-            if narrowed and not patterns:  # so that `others` does not apply to the listed keys
-                anything = {
-                    "properties": dict.fromkeys(names, True),
-                    "patternProperties": dict.fromkeys(narrowed, True),
-                }
-                schema["allOf"] = [anything | {"additionalProperties": False}]
-            else:
-                forbidden = {*keys} - {*names}
-                forbidden -= {key for key in forbidden for each in narrowed if matches(each, key)}
-                is_open = False not in others
-                keys += [key for key in names if is_open or any(matches(p, key) for p in patterns)]
-                patterns, others = narrowed, [False]
+        allowed = self._allowed_keys(alternative)
+        if allowed and allowed.patterns and not patterns:
+            # In an `allOf`, so that `others` applies to the keys that match, unless listed.
+            only_allowed = {
+                "properties": dict.fromkeys(allowed.names, True),
+                "patternProperties": dict.fromkeys(allowed.patterns, True),
+                "additionalProperties": False,
+            }
+            schema["allOf"] = [only_allowed]
+        elif allowed:
+            forbidden = {*keys} - {*allowed.names}
+            is_open = False not in others
+            more = [k for k in allowed.names if is_open or any(matches(p, k) for p in patterns)]
+            keys, patterns, others = [*keys, *more], allowed.patterns, [False]
         listed = {
             "properties": {
                 key: key not in forbidden and self._schema(alternative.schemas_of_key(key))
@@ -166,45 +182,43 @@ class _Rewriter:
         schema |= {keyword: value for keyword, value in listed.items() if value}
         return schema | ({"additionalProperties": self._schema(others)} if others else {})
 
-    def _typed_keys(self, alternative: Alternative) -> tuple[list[str], dict[str, str]] | None:
-        """What `propertyNames` allows: some keys, and some patterns, each with the one of
-        `patternProperties` that it narrows. None if it allows any key."""
-        names, narrowed = list[str](), dict[str, str]()
-        for each in self._expander.alternatives(alternative.each("propertyNames")):
-            if each.values is not None:
-                names += [key for value in each.values if (key := _key(each, value)) is not None]
+    def _allowed_keys(self, alternative: Alternative) -> _AllowedKeys | None:
+        """None if `propertyNames` is missing, or allows any key."""
+        allowed = _AllowedKeys([], {})
+        for names in self._expander.alternatives(alternative.each("propertyNames")):
+            if names.values is None and _key_pattern(names, "") == "":
+                return None
+            candidates = alternative.keys if names.values is None else names.values
+            allowed.names.extend(key for key in map(_as_key, candidates) if _is_key(names, key))
+            if names.values is not None:
                 continue
             for pattern in alternative.names("patternProperties") or [""]:
-                if (found := _key_pattern(each, pattern)) is None:
+                if (narrowed := _key_pattern(names, pattern)) is None:
                     self._expander.refuse(
                         "propertyNames must be constants, a format, a pattern or lengths, "
                         "and only a simple pattern can have lengths too"
                     )
-                if not found:
                     return None
-                narrowed[found] = pattern
-        return names, narrowed
+                allowed.patterns[narrowed] = pattern
+        return allowed
 
 
 def _typed(alternative: Alternative) -> Alternative:
     """A schema that lists keys and says nothing of other types is meant for an object."""
-    keywords = {keyword for part in alternative.parts for keyword in part}
-    if keywords & {"type", "const", "enum", "items"} or not alternative.names("properties"):
+    if alternative.has("type", "const", "enum", "items") or not alternative.names("properties"):
         return alternative
     return alternative & Alternative((_OBJECT,))
 
 
 def _lists_its_keys(alternative: Alternative) -> bool:
     """Whether to forbid other keys though the schema does not: a model would invent them."""
-    keywords = {keyword for part in alternative.parts for keyword in part}
-    if keywords & {"additionalProperties", "const", "enum", *CONDITIONS}:
+    if alternative.has("additionalProperties", "const", "enum", *CONDITIONS):
         return False
     if alternative.names("patternProperties"):
         return True
-    listed = alternative.names("properties")
-    count = len({*listed, *alternative.required})
+    count = len(alternative.keys)
     needs_more = any(isinstance(n, int) and n > count for n in alternative.each("minProperties"))
-    return bool(listed) and not needs_more
+    return bool(alternative.names("properties")) and not needs_more
 
 
 def _copied(part: Json) -> Json:
@@ -222,13 +236,17 @@ def _items(part: Json) -> tuple[list[object], object]:
     return part.get("prefixItems", []), part.get("items", True)
 
 
-def _key(names: Alternative, value: object) -> str | None:
+def _as_key(value: object) -> str:
     """pydantic lists the keys of an `IntEnum` as numbers, and reads them from their digits."""
-    key = value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _is_key(names: Alternative, key: str) -> bool:
+    """Whether the key has the patterns and lengths that `names` asks for."""
     patterns = [pattern for part in names.parts for pattern in patterns_of(part)]
     least, most = _lengths(names)
-    is_fit = least <= len(key) and (most is None or len(key) <= most)
-    return key if is_fit and all(matches(pattern, key) for pattern in patterns) else None
+    is_within = least <= len(key) and (most is None or len(key) <= most)
+    return is_within and all(matches(pattern, key) for pattern in patterns)
 
 
 def _lengths(names: Alternative) -> tuple[int, int | None]:
@@ -242,13 +260,14 @@ def _lengths(names: Alternative) -> tuple[int, int | None]:
 def _key_pattern(names: Alternative, pattern: str) -> str | None:
     """One pattern for the keys that fit `names` and `pattern`: llguidance cannot take several.
     It is empty if any key fits, and None if there is no such pattern."""
-    if names.rivals or any(part.keys() & {"not", *CONDITIONS} for part in names.parts):
+    if names.choices or names.has("not", *CONDITIONS):
         return None
     patterns = {pattern} - {""}
     for part in names.parts:
-        found = patterns_of(part)
-        is_spelled_out = "pattern" in part and not has_look_around(part["pattern"])
-        patterns.update(found[:1] if is_spelled_out else found)  # zod's pattern implies its format
+        own = part.get("pattern", "")
+        # zod writes a format together with a pattern for the whole key, which implies the format.
+        is_whole = own.startswith("^") and own.endswith("$") and not has_look_around(own)
+        patterns.update([own] if is_whole else patterns_of(part))
     if "string" not in names.types:
         kind = next((kind for kind in ("number", "integer") if kind in names.types), None)
         if not kind:

@@ -24,7 +24,8 @@ _GROUP = f"{_HEX}{{1,4}}"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _EMAIL = rf"([\w'+-]+\.)*[\w'+-]*[\w+-]@({_LABEL}\.)+[a-zA-Z]{{2,63}}"
 _URL_CHARACTER = rf"([\w.~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
-_URL_END = f"{_URL_CHARACTER}*(#{_URL_CHARACTER}*)?"
+_FRAGMENT = f"(#{_URL_CHARACTER}*)?"
+_URL_END = f"{_URL_CHARACTER}*{_FRAGMENT}"
 _PORT = r"([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])"
 _SCHEME = "[a-zA-Z][a-zA-Z0-9+.-]*"
 _REGEX_CLASS = r"\[\^?(a-z|A-Z|0-9|\\[dsw.]|[\w .@+%])+-?\]"
@@ -68,10 +69,10 @@ _IPV4_NETWORK = _either(*map(_ipv4_network, range(33)))
 _IPV6_NETWORK = _either(
     f"{_IPV6}/128", *(f"{_groups(n, n)}::/{_numbers(range(16 * n, 128))}" for n in range(8))
 )
-_HOST = _either(r"([\w-]+\.)*\d*[a-zA-Z][\w-]*", _IPV4, rf"\[{_IPV6}\]")
-_AFTER_SCHEME = rf"://([\w.~-]+(:[\w.~!$&*+=%-]+)?@)?{_HOST}(:{_PORT})?([/?]{_URL_END}|#[\w/-]*)?"
-_URI = _SCHEME + _either(_AFTER_SCHEME, rf":(///|/)?[\w+?]{_URL_END}")
-_RELATIVE_URI = rf"/?([\w.~-]+([/?]{_URL_CHARACTER}*)?)?(#{_URL_CHARACTER}*)?"
+_HOST = _either(r"([\w-]+\.)*(\d[\d-]*)?[a-zA-Z][\w-]*", _IPV4, rf"\[{_IPV6}\]")
+_AFTER_SCHEME = rf"://([\w.~-]+(:[\w.~!$&*+=%-]+)?@)?{_HOST}(:{_PORT})?([/?]{_URL_END}|{_FRAGMENT})"
+_URI = _SCHEME + _either(_AFTER_SCHEME, rf":(///|/)?[\w+?.~]{_URL_END}")
+_RELATIVE_URI = rf"/?([\w.~-]+([/?]{_URL_CHARACTER}*)?)?{_FRAGMENT}"
 _POINTER = "(/([^~/]|~[01])*)*"
 _REGEX_TERM = f"{_REGEX_ATOM}{_REGEX_COUNT}"
 
