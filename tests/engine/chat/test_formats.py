@@ -142,6 +142,10 @@ REPLIES = {
         ("A <tool_call>?", "", NO_ARGUMENTS),
     ),
     "qwen-xml with an unknown tool": ("A <function=f> tag", ("", "A <function=f> tag", [])),
+    "hermes with tags repeated, as SmolLM3 writes them": (
+        "<think>Hm</think>\n<think>\nHm</think>\n</think>\nSay </think>",
+        ("HmHm", "Say </think>", []),
+    ),
     "glm": (
         "<think>Hm</think>See.<tool_call>edit<arg_key>id</arg_key><arg_value>007</arg_value>"
         "<arg_key>line</arg_key><arg_value>7</arg_value><arg_key>force</arg_key>"
@@ -307,6 +311,11 @@ def test_a_thoughts_closer_is_text_in_an_argument_and_markup_after_the_call(form
     call = prompt.format.write([("edit", json.dumps({"id": tags.closer}))])
     reply = f"{tags.opener}Hm{call}\n{tags.closer}"
     assert read(prompt, list(reply)) == ("Hm", "", [("edit", {"id": tags.closer})])
+
+
+def test_a_reply_may_end_in_its_thought_unless_a_call_is_required(allows):
+    assert allows(chat("hermes"), "<think>It is foggy.")
+    assert not allows(chat("hermes", is_required=True), "<think>It is foggy.")
 
 
 def test_a_header_in_an_argument_is_text():

@@ -40,7 +40,9 @@ def chat_grammar(
         rules, parts = _schema_rules(tools, held, format, find_error)
     elif tools:
         rules, parts = _syntax_rules(tools, format), any_arguments(format, "any")
+    unclosed = []  # the ways in which a thought may end without its closer
     if tools and not tools.is_required and not structured:
+        unclosed.append("TEXT")  # a model that was denied its end would go on to the token limit
         body = "TEXT | text_and_calls" if format.openers else "UNMARKED_TEXT | calls"
     else:
         bodies = ["MARK calls" if format.openers else "calls"] if tools else []
@@ -49,22 +51,23 @@ def chat_grammar(
             bodies.append(f"{opener and literal(opener)} @shape")
             parts.append({"name": "shape", **structured._definition()})
         body = " | ".join(bodies)
-    call_start = format.thought_ender if tools else ""
-    return [{"lark_grammar": _start(thinking, body, call_start) + rules}, *parts]
+    if tools and format.thought_ender:
+        unclosed.append("thought_to_call after_lead")
+        rules += f"thought_to_call[lazy]: {ANY} {literal(format.thought_ender)}\n"
+    return [{"lark_grammar": _start(thinking, body, unclosed) + rules}, *parts]
 
 
-def _start(thinking: Thinking, body: str, call_start: str) -> str:
+def _start(thinking: Thinking, body: str, unclosed: list[str]) -> str:
     by_state = {
         ThinkingState.NEVER: "body",
         ThinkingState.MAYBE: "think in_thought | body",
         ThinkingState.BEGUN: "in_thought",
     }
-    interrupted = f"""| thought_to_call after_lead
-thought_to_call[lazy]: {ANY} {literal(call_start)}"""
+    in_thought = " | ".join([r"thought /\n{1,2}/? body", *unclosed])
     return rf"""start: {by_state[thinking.state]}
 body: {body}
-in_thought: thought /\n{{1,2}}/? body {interrupted if call_start else ""}
-think[lazy]: /\n?/ {literal(thinking.format.opener)}
+in_thought: {in_thought}
+think[lazy]: /\n{{0,2}}/ {literal(thinking.format.opener)}
 thought[lazy]: {ANY} {literal(thinking.format.closer)}
 """
 

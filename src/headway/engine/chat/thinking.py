@@ -61,7 +61,7 @@ class ThinkingParser:
         """Set by a reader of calls, since in their arguments markup is text."""
         self._format = format = thinking.format
         self._call_start = thinking.call_start
-        self._may_open = thinking.state is ThinkingState.MAYBE
+        self._is_before_answer = thinking.state is ThinkingState.MAYBE
         self._at_edge = self.is_thinking  # whether only line breaks have come since markup
         self._unread = ""
         self._thought_ends = tuple(filter(None, (format.closer, thinking.call_start)))
@@ -79,16 +79,10 @@ class ThinkingParser:
     def read(self, text: str, *, is_last: bool) -> tuple[str, str]:
         """Returns the text that is now known to be thinking, and that known to be answer."""
         self._unread += text
-        if self._may_open:
-            start, opener = self._unread.removeprefix("\n"), self._format.opener
-            if start.startswith(opener):
-                self._follow(opener)
-            elif opener.startswith(start) and not is_last:
-                return "", ""
-            self._may_open = False
-
         thought = answer = ""
         while True:
+            if self._is_before_answer and not self._read_leading_tag(is_last):
+                return thought, answer
             end, markup = self._find_markup(is_last)
             if self.is_thinking:
                 thought += self._take(len(self._unread[:end].rstrip("\n")))
@@ -97,6 +91,20 @@ class ThinkingParser:
             if not markup:
                 return thought, answer
             self._follow(markup)
+
+    def _read_leading_tag(self, is_last: bool) -> bool:
+        """Until the answer begins, a model may open a thought, or close one again. Returns False
+        while the text may yet be such a tag."""
+        tags = self._format.opener, self._format.closer
+        while self._is_before_answer:
+            start = self._unread.lstrip("\n")
+            if tag := next(filter(start.startswith, tags), None):
+                self._follow(tag)
+            elif not is_last and any(tag.startswith(start) for tag in tags):
+                return False
+            else:
+                self._is_before_answer = False
+        return True
 
     def _find_markup(self, is_last: bool) -> tuple[int, str]:
         """Where the next markup begins or may begin, and that markup if it is whole. Of several
@@ -115,6 +123,7 @@ class ThinkingParser:
         """The start of a call stays in the answer, and other markup is dropped."""
         format = self._format
         self.is_thinking, self._at_edge = markup == format.opener, True
+        self._is_before_answer = markup == format.closer and not format.has_channels
         if markup == self._call_start or markup in format.recipient_marks:
             self._markup = (format.closer,)  # which may still follow the call
         else:

@@ -116,7 +116,8 @@ def _with_thinking(
         if tags is None or tags.has_channels or text.startswith(tags.opener):
             return message
         if traits.keeps_thought_in_content:
-            return {**message, "content": f"{tags.opener}\n{thought}\n{tags.closer}\n{text}"}
+            # With line breaks inside the tags, SmolLM3 goes on to answer within its next thought.
+            return {**message, "content": f"{tags.opener}{thought}{tags.closer}\n{text}"}
     elif text and not traits.shows_thought_beside_text:
         both = f"{thought}\n\n{text}"
         return {**message, "content": "", "reasoning_content": both, traits.thinking_key: both}
