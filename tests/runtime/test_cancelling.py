@@ -117,7 +117,8 @@ def test_an_actors_children_are_cancelled_only_if_it_is_recursive(cls, method, t
 
 
 def test_a_borrower_can_cancel_a_call_and_spare_its_children(gate):
-    nursery, ref, children = start(Async.remote().call.remote, gate)
+    actor = Async.remote()  # it owns the children, and would end with its last handle
+    nursery, ref, children = start(actor.call.remote, gate)
     headway.get(headway.remote(lambda refs: headway.cancel(refs[0], recursive=False)).remote([ref]))
     assert outcome(ref) == "cancelled"
     assert_children(False, nursery, gate, children)
