@@ -1,5 +1,7 @@
 """The examples in the docs, pointed at the server."""
 
+import re
+
 import pytest
 from agents import ModelSettings, Runner
 
@@ -32,9 +34,10 @@ def test_each_client_connects(server, loop):
 
 def test_the_examples_of_schemas_and_tools_run(server, capsys):
     run_examples("docs/guide/tools.md", server)
-    shaped, call = capsys.readouterr().out.splitlines()
+    shaped, call, custom_input = capsys.readouterr().out.splitlines()
     assert shaped.startswith("is_high=")
     assert "name='tide_table'" in call
+    assert re.fullmatch("[01][0-9]:[0-5][0-9]", custom_input)
 
 
 @pytest.mark.parametrize("section", ["The Responses API", "The Messages API"])
