@@ -1,8 +1,13 @@
+import os
+import pty
 import socket
+import subprocess
+from select import select
 
 import pytest
 
-from tests.server.process import run_headway, serving
+from tests.engine import templates
+from tests.server.process import HEADWAY, PATIENCE, run_headway, serving
 
 GREEDY = ["--temperature=0", "--max-tokens=12"]
 
@@ -25,6 +30,22 @@ def test_a_model_in_process_and_behind_a_server_say_the_same(server, tiny_model)
     assert (remote.returncode, local.returncode) == (0, 0)
     assert remote.stdout.strip()
     assert remote.stdout == local.stdout
+
+
+def test_thinking_is_shown_only_on_a_terminal(tmp_path):
+    model = templates.write_with_template(tmp_path, templates.THINKING)  # it begins in a thought
+    assert run_headway("chat", model, *GREEDY, stdin="Hello\n").stdout == "\n"
+
+    user, terminal = pty.openpty()
+    with os.fdopen(user, "r+b", buffering=0) as screen, os.fdopen(terminal):
+        screen.write(b"Hello\n")
+        command = [*HEADWAY, "chat", model, *GREEDY]
+        with subprocess.Popen(command, stdin=terminal, stdout=terminal) as process:
+            shown = b""
+            while shown.count(b"> ") < 2 and select([screen], [], [], PATIENCE)[0]:
+                shown += screen.read(4096)
+            process.kill()
+    assert b"\x1b[2m" in shown
 
 
 def test_a_chat_remembers_until_it_is_cleared(server):

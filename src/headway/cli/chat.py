@@ -12,8 +12,10 @@ from headway.cli.serve import DEFAULT_URL
 from headway.exceptions import HeadwayError, InvalidRequest
 
 Messages = list[dict[str, str]]
-StreamReply = Callable[[Messages], Generator[str, None, None]]
-"""Streams the text that answers a chat. Closing the stream stops the reply."""
+Reply = Generator[tuple[str, str], None, None]
+"""Yields more of the thinking and more of the answer. Closing it stops the reply."""
+StreamReply = Callable[[Messages], Reply]
+_FAINT, _NORMAL = "\x1b[2m", "\x1b[22m"
 
 
 def chat(
@@ -52,11 +54,19 @@ def chat(
 
 
 def _local_model(model: str, temperature: float | None, max_tokens: int | None) -> StreamReply:
+    from headway.engine.chat.thinking import ThinkingParser
     from headway.llm import LLM, SamplingParams
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
     llm = LLM(model)
-    return lambda messages: (output.outputs[0].text for output in llm.stream(messages, params))
+
+    def stream_reply(messages: Messages) -> Reply:
+        parser = ThinkingParser(llm._input_processor.chat_prompt(messages).thinking)
+        with closing(llm.stream(messages, params)) as outputs:
+            for output in outputs:
+                yield parser.read(output.outputs[0].text, is_last=output.finished)
+
+    return stream_reply
 
 
 def _converse(stream_reply: StreamReply, name: str, opening: Messages) -> None:
@@ -73,7 +83,9 @@ def _converse(stream_reply: StreamReply, name: str, opening: Messages) -> None:
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                answer = _show(stream_reply(asked))
+                answer = _show(
+                    stream_reply(asked), with_thinking=interactive and sys.stdout.isatty()
+                )
             except KeyboardInterrupt:
                 if not interactive:
                     raise
@@ -94,17 +106,24 @@ def _read_line(prompt: str) -> str | None:
         raise InvalidRequest(f"the input is not {sys.stdin.encoding} text") from None
 
 
-def _show(reply: Generator[str, None, None]) -> str:
-    pieces = []
+def _show(reply: Reply, *, with_thinking: bool) -> str:
+    """Returns the answer, which is all that the chat remembers."""
+    answer, has_begun, is_in_thought = "", False, False
     try:
         with closing(reply):
-            for piece in reply:
-                print(_printable(piece), end="", flush=True)
-                pieces.append(piece)
+            for thought, text in reply:
+                if thought and with_thinking:
+                    print(_FAINT + _printable(thought) + _NORMAL, end="")
+                    is_in_thought = True
+                if text and is_in_thought:
+                    print("\n")
+                    is_in_thought = False
+                print(_printable(text), end="", flush=True)
+                answer, has_begun = answer + text, True
     finally:
-        if pieces:
+        if has_begun:
             print()
-    return "".join(pieces)
+    return answer
 
 
 def _printable(text: str) -> str:

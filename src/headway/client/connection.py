@@ -54,7 +54,8 @@ class RemoteServer:
         with self.json("GET", "../status") as report:
             return {"deployments": report["deployments"]} | report
 
-    def chat(self, body: Mapping[str, object]) -> Generator[str, None, None]:
+    def chat(self, body: Mapping[str, object]) -> Generator[tuple[str, str], None, None]:
+        """Yields more of the reply's thinking and more of its answer."""
         given = {name: value for name, value in body.items() if value is not None}
         with self.request(
             "POST", "chat/completions", json=given | {"stream": True}, headers=_URGENT
@@ -69,7 +70,9 @@ class RemoteServer:
                     raise HeadwayError(error if isinstance(error, str) else error["message"])
                 for choice in chunk["choices"]:
                     is_whole |= bool(choice.get("finish_reason"))  # some servers send no [DONE]
-                    yield choice["delta"].get("content") or ""
+                    delta = choice["delta"]
+                    thought = delta.get("reasoning_content") or delta.get("reasoning")
+                    yield thought or "", delta.get("content") or ""
         if not is_whole:
             raise HeadwayError(f"the stream from {self.url} ended before its reply did")
 

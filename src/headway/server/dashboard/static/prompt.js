@@ -67,7 +67,7 @@ async function showReply(response, started) {
   let [first, tokens, ending] = [null, 0, null];
   for await (const { choices, usage } of events(response)) {
     const [choice] = choices;
-    const thought = choice?.delta?.reasoning_content ?? "";
+    const thought = choice?.delta?.reasoning_content ?? choice?.delta?.reasoning ?? "";
     const text = choice?.delta?.content ?? choice?.text ?? "";
     tokens = usage?.completion_tokens ?? tokens;
     ending = choice?.finish_reason ?? ending;
