@@ -3,7 +3,8 @@
 from codecs import getincrementaldecoder
 
 from headway.checkpoints import Tokenizer
-from headway.engine.chat.thinking import Thinking, ThinkingParser
+from headway.engine.chat.conversation import ChatPrompt
+from headway.engine.chat.reply_parser import ReplyParser
 from headway.engine.overlap import start_of_overlap
 
 _Utf8Decoder = getincrementaldecoder("utf-8")
@@ -21,12 +22,12 @@ class Detokenizer:
         stop: tuple[str, ...],
         *,
         continues_text: bool,
-        thinking: Thinking | None = None,
+        chat: ChatPrompt | None = None,
     ) -> None:
-        """`thinking` is for a chat, where a stop string counts only in the answer."""
+        """In the reply to a `chat`, a stop string does not count in a thought or in a call."""
         self._tokenizer = tokenizer
         self._stop = stop
-        self._parser = ThinkingParser(thinking) if thinking and stop else None
+        self._parser = ReplyParser(chat, streams=True) if chat and stop else None
         self._decoder = _Utf8Decoder(errors="replace")  # holds an unfinished character's bytes
         self._held = ""  # the text from the first place where a stop string may yet begin
         self._answer = ""  # the characters of `_held` that are known to be answer
@@ -62,7 +63,8 @@ class Detokenizer:
             return text[: self._offsets[start]]
 
         safe = len(answer)
-        if not (is_last or (self._parser and self._parser.is_thinking)):  # no stop spans a thought
+        is_in_answer = not self._parser or self._parser.is_in_answer
+        if is_in_answer and not is_last:  # no stop spans a thought or a call
             safe = min(start_of_overlap(answer, stop) for stop in self._stop)
         cut = self._offsets[safe] if safe < len(answer) else len(text) - undecided
         self._held, self._answer = text[cut:], answer[safe:]
@@ -78,10 +80,10 @@ class Detokenizer:
             return 0
         # A character at a time, since the parser does not say where in a text it dropped markup.
         for end, character in enumerate(new, start + 1):
-            if answer := parser.read(character, is_last=False)[1]:
+            if answer := parser.read_answer(character, is_last=False):
                 self._add_answer(answer, end - parser.num_unread)
         if is_last:
-            self._add_answer(parser.read("", is_last=True)[1], len(self._held))
+            self._add_answer(parser.read_answer("", is_last=True), len(self._held))
         return 0 if is_last else parser.num_unread
 
     def _add_answer(self, answer: str, end: int) -> None:

@@ -159,7 +159,7 @@ class InputProcessor:
                 logprobs=params.logprobs,
                 prompt_logprobs=params.prompt_logprobs,
                 continues_text=continues_text,
-                thinking=chat.thinking if chat else None,
+                chat=chat,
                 hints=chat.hints if chat else NO_HINTS,
                 matcher=matcher,
                 thinking_budget=self._thinking_budget(chat, params.thinking_token_budget),

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headway.backends.sampling import Sampling, TokenLogprobs
-from headway.engine.chat.thinking import Thinking, ThinkingBudget
+from headway.engine.chat.conversation import ChatPrompt
+from headway.engine.chat.thinking import ThinkingBudget
 from headway.engine.grammars.pool import GrammarMatcher
 from headway.engine.line_limits import LineLimits
 from headway.exceptions import HeadwayError
@@ -37,8 +38,8 @@ class Request:
     """Whether the output carries on the prompt's text, so that a leading space belongs to it.
     A chat reply starts afresh unless it was prefilled, or has a structured output, whose grammar
     says where spaces go."""
-    thinking: Thinking | None = None
-    """A chat's. Stop strings then apply only to the reply's answer."""
+    chat: ChatPrompt | None = None
+    """The prompt, if it is a chat. Stop strings then apply only to the reply's answer."""
     line_limits: LineLimits | None = None
     """A reply that reaches one ends with `length`."""
     hints: ReuseHints = NO_HINTS

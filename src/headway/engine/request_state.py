@@ -39,7 +39,7 @@ class RequestState:
             tokenizer,
             request.stop,
             continues_text=request.continues_text,
-            thinking=request.thinking,
+            chat=request.chat,
         )
         self._lines = LineLimiter(request.line_limits) if request.line_limits else None
         for token in request.output:

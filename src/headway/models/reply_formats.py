@@ -210,7 +210,10 @@ MISTRAL = ToolFormat(
 LLAMA = ToolFormat(
     name="llama",
     openers=(),
-    headers=('{"name": "$name", "parameters": ',),
+    headers=(
+        '{"name": "$name", "parameters": ',
+        '{"type": "function", "name": "$name", "parameters": ',
+    ),
     footers=("}",),
     separator="; ",
 )

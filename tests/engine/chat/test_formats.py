@@ -57,8 +57,9 @@ def chat(format, tools=TOOLS, *, thinking=None, is_required=False):
     return ChatPrompt([], thinking, options, FORMATS[format])
 
 
-def read(prompt, pieces, *, streams=False):
-    parser, thought, text, calls = ReplyParser(prompt, streams=streams), "", "", []
+def read(prompt, pieces, *, streams=False, has_shape=False):
+    parser = ReplyParser(prompt, streams=streams, has_shape=has_shape)
+    thought, text, calls = "", "", []
     for n, piece in enumerate(pieces, 1):
         for part in parser.read(piece, is_last=n == len(pieces)):
             match part:
@@ -444,3 +445,42 @@ def test_a_shape_follows_the_thought_in_each_format(allows, thinking):
     assert allows(prompt, f"{reply}no", shape)
     assert not allows(prompt, f"{reply}yes", shape)
     assert read(prompt, [f"{reply}no"]) == ("Hm", "no", [])
+
+
+LINE = {"type": "object", "properties": {"line": {"type": "integer"}}, "required": ["line"]}
+STRICT_EDIT = [Tool("edit", None, LINE, True)]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "is_call"),
+    [
+        ('{"name":"edit","parameters":$}', True),
+        ('\n{\n  "name": "edit",\n  "parameters": $}', True),
+        ('{"type": "function", "name": "edit", "parameters": $}', True),
+        ('{"parameters": $, "name": "edit"}', False),
+        ('{"name":\t"edit", "parameters": $}', False),
+    ],
+)
+def test_a_call_without_an_opener_is_checked_or_else_is_text(allows, spelling, is_call):
+    prompt = chat("llama", STRICT_EDIT)
+    right, wrong = (spelling.replace("$", each) for each in ('{"line": 7}', '{"line": "x"}'))
+    assert allows(prompt, right)
+    assert allows(prompt, wrong) != is_call
+    expected = ("", "", [("edit", {"line": 7})]) if is_call else ("", right, [])
+    assert read(prompt, list(right), streams=True) == expected
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("schema", [{"type": "object"}, {"properties": {"name": {}}}], ids=str)
+def test_a_reply_is_either_a_shape_or_calls(allows, format, schema):
+    prompt, shape = chat(format, STRICT_EDIT), StructuredOutputsParams(json=schema)
+    right, wrong = (prompt.format.write([("edit", x)]) for x in ('{"line": 7}', '{"other": 7}'))
+    assert allows(prompt, right, shape)
+    assert not allows(prompt, wrong, shape)
+    assert read(prompt, list(right), has_shape=True) == ("", "", [("edit", {"line": 7})])
+
+    quoted = prompt.format.write([("edit", "{}")]).replace("\n", "")
+    answer = json.dumps({"name": quoted if format != "harmony" else " to=functions.edit"})
+    reply = prompt.thinking.format.answer_opener + answer
+    assert allows(prompt, reply, shape)
+    assert read(prompt, list(reply), has_shape=True) == ("", answer, [])

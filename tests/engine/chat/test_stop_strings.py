@@ -1,5 +1,6 @@
-"""In a chat, stop strings apply to the answer and not to the thinking."""
+"""In a chat, stop strings apply to the answer and not to the thinking or the calls."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from headway.engine.options import EngineOptions
 from headway.llm import SamplingParams, StructuredOutputsParams
 from headway.urgency import Urgency
 from tests.engine import templates
+from tests.engine.chat.test_formats import FORMATS, chat, read
 from tests.engine.test_detokenizer import cut_at_first_stop, feed
 from tests.engine.test_drafts import HELLO, assert_unchanged_by_drafts
 from tests.tiny import CHATML
@@ -44,16 +46,31 @@ def model(tmp_path_factory):
 
 @given(text=st.lists(FRAGMENTS, max_size=10).map("".join), stops=STOPS)
 def test_the_thought_is_whole_and_the_answer_ends_at_its_first_stop(input_processor, text, stops):
-    tokenizer, thinking = input_processor.tokenizer, input_processor.chat_prompt(HELLO).thinking
-    reply = Detokenizer(tokenizer, stops, continues_text=True, thinking=thinking)
+    tokenizer, prompt = input_processor.tokenizer, input_processor.chat_prompt(HELLO)
+    reply = Detokenizer(tokenizer, stops, continues_text=True, chat=prompt)
 
     streamed = "".join(feed(reply, tokenizer, text)) + reply.flush()
 
-    thought, answer = ThinkingParser(thinking).read(text, is_last=True)
+    thought, answer = ThinkingParser(prompt.thinking).read(text, is_last=True)
     answer, stop = cut_at_first_stop(answer, stops)
-    assert ThinkingParser(thinking).read(streamed, is_last=True) == (thought, answer)
+    assert ThinkingParser(prompt.thinking).read(streamed, is_last=True) == (thought, answer)
     assert reply.stopped == stop
     assert text.startswith(streamed + stop) if stop else streamed == text
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stop_string_does_not_cut_a_call(model, format):
+    tokenizer, prompt = ModelMetadata.open(model).tokenizer, chat(format)
+    arguments = {"id": "a END b"}
+    call = prompt.format.write([("edit", json.dumps(arguments))])
+
+    def stopped(text):
+        reply = Detokenizer(tokenizer, ("END",), continues_text=True, chat=prompt)
+        return read(prompt, ["".join(feed(reply, tokenizer, text)), reply.flush()])
+
+    assert stopped(call) == ("", "", [("edit", arguments)])
+    assert stopped(f"So END {call}") == ("", "So ", [])
+    assert stopped(f"{call}END more") == ("", "", [("edit", arguments)])
 
 
 def test_a_reply_that_is_resumed_at_any_token_stops_at_the_same_place(model):

@@ -36,8 +36,9 @@ def chat_grammar(
 ) -> GrammarDefinition:
     """At least one of `tools` and `structured` must be given."""
     rules, parts = "", list[Json]()
-    if tools and (held := _held_tools(tools, format, has_shape=structured is not None)):
-        rules, parts = _schema_rules(tools, held, format, find_error)
+    shape = structured._definition() if structured and not (tools and tools.is_required) else None
+    if tools and (held := tools.held(format, has_shape=structured is not None)):
+        rules, parts = _schema_rules(tools, held, format, shape, find_error)
     elif tools:
         rules, parts = _syntax_rules(tools, format), any_arguments(format, "any")
     unclosed = []  # the ways in which a thought may end without its closer
@@ -46,10 +47,10 @@ def chat_grammar(
         body = "TEXT | text_and_calls" if format.openers else "UNMARKED_TEXT | calls"
     else:
         bodies = ["MARK calls" if format.openers else "calls"] if tools else []
-        if structured and not (tools and tools.is_required):
+        if shape:
             opener = "" if thinking.state is ThinkingState.NEVER else thinking.format.answer_opener
             bodies.append(f"{opener and literal(opener)} @shape")
-            parts.append({"name": "shape", **structured._definition()})
+            parts.append({"name": "shape", **shape})
         body = " | ".join(bodies)
     if tools and format.thought_ender:
         unclosed.append("thought_to_call after_lead")
@@ -70,16 +71,6 @@ in_thought: {in_thought}
 think[lazy]: /\n{{0,2}}/ {literal(thinking.format.opener)}
 thought[lazy]: {ANY} {literal(thinking.format.closer)}
 """
-
-
-def _held_tools(tools: ToolOptions, format: ToolFormat, *, has_shape: bool) -> list[Tool]:
-    """The tools that are held to their schemas. A model that knows its format does best with the
-    syntax alone, so that is all that is enforced unless the request asks for more."""
-    forbidden = {tool.name for tool in tools.offered} - {tool.name for tool in tools.allowed}
-    asks_more = tools.is_required or not tools.is_parallel or forbidden
-    if has_shape or asks_more or format.is_prompted or any(tool.strict for tool in tools.allowed):
-        return list(tools.allowed)
-    return [tool for tool in tools.allowed if tool.grammar is not None]
 
 
 def _syntax_rules(tools: ToolOptions, format: ToolFormat) -> str:
@@ -104,17 +95,23 @@ calls: {calls if format.openers else "MARK block"}
 
 
 def _schema_rules(
-    tools: ToolOptions, held: list[Tool], format: ToolFormat, find_error: FindGrammarError
+    tools: ToolOptions,
+    held: list[Tool],
+    format: ToolFormat,
+    shape: Json | None,
+    find_error: FindGrammarError,
 ) -> tuple[str, list[Json]]:
-    """`MARK` is the opener, and `calls` is all that follows it. With no opener, `MARK` is the
-    header with which `calls` begins."""
-    headers, options = [], []
+    """`MARK` is the opener, and `calls` is all that follows it. With no opener, `calls` begins with
+    `MARK`, which is a header up to the end of the tool's name."""
+    mark, options = _any_of(*format.openers), []
+    if not format.openers:
+        starts = (header.partition('$name"')[0] + '$name"' for header in format.headers)
+        mark = pattern(*starts, name=_any_of(*(tool.name for tool in tools.allowed)))
     parts = any_arguments(format, "any") if len(held) < len(tools.allowed) else []
     for n, tool in enumerate(tools.allowed):
         name = f"tool{n}" if tool in held else "any"
         parts += tool_arguments(tool, format, name, find_error) if tool in held else []
-        headers.append(pattern(*format.headers, name=_any_of(tool.name), any_spacing=False))
-        options.append(f"/{headers[-1]}/ @{name}")
+        options.append(f"{_header(tool, format, shape, is_required=tools.is_required)} @{name}")
     footer = f"/{_any_of(*format.footers)}/" if any(format.footers) else ""
     more = ""
     if tools.is_parallel and format.separator:
@@ -123,13 +120,30 @@ def _schema_rules(
     bare = f"""| text_to_bare_opener after_lead
 text_to_bare_opener[lazy]: {ANY} {literal(format.bare_opener)}"""
     rules = f"""{_TEXT_RULES}
-MARK: /{_any_of(*format.openers) if format.openers else "|".join(headers)}/
+MARK: /{mark}/
 text_and_calls: text_to_mark calls {bare if format.bare_opener else ""}
 call: ({" | ".join(options)}) {footer}
 calls: {lead} after_lead
 after_lead: call {more} {end}
 """
     return rules, parts
+
+
+def _header(tool: Tool, format: ToolFormat, shape: Json | None, *, is_required: bool) -> str:
+    """With no opener, a header must also tell a call from an answer."""
+    name = _any_of(tool.name)
+    if format.openers:
+        return f"/{pattern(*format.headers, name=name, any_spacing=False)}/"
+    if not (shape or is_required):  # in a spelling that is not allowed here, a call would be text
+        return f"/{pattern(*format.headers, name=name)} ?/"
+    header = format.headers[0].replace("$name", tool.name)
+    if not (shape and "json_schema" in shape):
+        return literal(header)
+    # The lexer is greedy, so up to the name the header must have the lexemes of the answer's JSON.
+    # JSON with free spacing skips the space after a colon.
+    key, _, rest = header.removeprefix("{").partition(": ")
+    colon = shape["json_schema"]["x-guidance"].get("key_separator", ":")
+    return " ".join(map(literal, ("{", key, colon, rest)))
 
 
 def _any_of(*spellings: str) -> str:

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
 from headway.engine.chat.argument_readers import argument_reader
 from headway.engine.chat.conversation import ChatPrompt
 from headway.engine.chat.thinking import ThinkingParser
-from headway.engine.chat.tools import Tool
+from headway.engine.chat.tools import ToolOptions
 from headway.engine.overlap import start_of_overlap
 from headway.models.reply_formats import ToolFormat, pattern
 
@@ -37,17 +37,27 @@ _State = Callable[[], Iterator[ReplyPart]]
 class ReplyParser:
     """Takes a reply's thinking out first, and then looks for calls in what is left."""
 
-    def __init__(self, prompt: ChatPrompt, *, streams: bool) -> None:
+    def __init__(self, prompt: ChatPrompt, *, streams: bool, has_shape: bool = False) -> None:
+        """`has_shape` says that the answer is a structured output."""
         self.thinking_tokens = 0
         self._thinking = ThinkingParser(prompt.thinking)
         self._calls = None
-        if prompt.tool_options:
-            tools = prompt.tool_options.allowed
-            self._calls = ToolCallParser(prompt.format, tools, streams=streams)
+        if tools := prompt.tool_options:
+            self._calls = ToolCallParser(prompt.format, tools, streams=streams, has_shape=has_shape)
 
     @property
     def has_whole_calls(self) -> bool:
         return bool(self._calls and self._calls.num_calls and not self._calls.is_inside_call)
+
+    @property
+    def is_in_answer(self) -> bool:
+        """Whether the reply is now outside its thoughts and its calls."""
+        return not (self._thinking.is_thinking or (self._calls and self._calls.has_begun_call))
+
+    @property
+    def num_unread(self) -> int:
+        """How many of the latest characters `read_answer` has neither returned nor dropped."""
+        return self._thinking.num_unread
 
     def read(self, text: str, *, is_last: bool) -> Iterator[ThinkingDelta | ReplyPart]:
         """Call it once for each token, with that token's text."""
@@ -56,6 +66,17 @@ class ReplyParser:
         self.thinking_tokens += was_thinking or self._thinking.is_thinking
         if thought:
             yield ThinkingDelta(thought)
+        yield from self._read_calls(answer, is_last)
+
+    def read_answer(self, character: str, *, is_last: bool) -> str:
+        """In place of `read`, returns only the text in which a stop string counts. That includes
+        the markup around calls, which it does not hold back."""
+        was_in_call = self._calls and self._calls.has_begun_call
+        _, answer = self._thinking.read(character, is_last=is_last)
+        list(self._read_calls(answer, is_last))
+        return "" if was_in_call else answer
+
+    def _read_calls(self, answer: str, is_last: bool) -> Iterator[ReplyPart]:
         if self._calls:
             yield from self._calls.read(answer, is_last=is_last)
             self._thinking.is_in_arguments = self._calls.is_inside_call
@@ -70,16 +91,24 @@ class ToolCallParser:
     rest. Only the end of the reply can then leave the call unfinished.
     """
 
-    def __init__(self, format: ToolFormat, tools: Sequence[Tool], *, streams: bool) -> None:
+    def __init__(
+        self, format: ToolFormat, tools: ToolOptions, *, streams: bool, has_shape: bool
+    ) -> None:
         self.num_calls = 0
         self._format = format
-        self._schemas = {tool.name: tool.parameters for tool in tools}
+        self._schemas = {tool.name: tool.parameters for tool in tools.allowed}
+        held = {tool.name for tool in tools.held(format, has_shape=has_shape)}
+        self._unchecked = self._schemas.keys() - held
         self._streams = streams
         footer = pattern(*format.footers)
         self._first_headers = _headers(format, f"{pattern(format.lead)}?")
         self._next_headers = _headers(format, footer + pattern(format.separator))
         self._end_of_call = re.compile(rf"{footer}?[\s\]}},;]*")
         self._state: _State = self._text if format.openers else self._start
+        if has_shape:
+            usual_headers = (format.headers[0].replace("$name", name) for name in self._schemas)
+            self._call_starts = format.openers or tuple(usual_headers)
+            self._state = self._shape_or_calls
         self._unread = ""
         self._is_last = False
         self._markup = ""  # what has been read of a call that may yet turn out to be text
@@ -91,6 +120,12 @@ class ToolCallParser:
     @property
     def is_inside_call(self) -> bool:
         return self._state == self._arguments
+
+    @property
+    def has_begun_call(self) -> bool:
+        """Whether it is between a call's opener and the end of its arguments."""
+        is_after_opener = self._state == self._candidate and bool(self._format.openers)
+        return is_after_opener or self.is_inside_call
 
     def read(self, text: str, *, is_last: bool) -> Iterator[ReplyPart]:
         self._unread += text
@@ -113,6 +148,17 @@ class ToolCallParser:
         elif self._is_last or not any(key.startswith(start) for key in _FIRST_KEYS):
             self._state = self._text
         yield from ()
+
+    def _shape_or_calls(self) -> Iterator[ReplyPart]:
+        """The grammar allows one or the other. In a shape, a call is only a part of the text."""
+        if self._unread.startswith(self._call_starts):
+            self._state = self._text if self._format.openers else self._candidate
+        elif self._is_last or not any(x.startswith(self._unread) for x in self._call_starts):
+            self._state = self._shape
+        yield from ()
+
+    def _shape(self) -> Iterator[ReplyPart]:
+        yield self._take()
 
     def _text(self) -> Iterator[ReplyPart]:
         """Space before a call, or after the last, is not part of the text."""
@@ -194,14 +240,17 @@ class ToolCallParser:
         return ToolCallStart(name)
 
     def _parse(self, text: str) -> list[tuple[str, str]]:
-        """Parses calls in JSON that no header matches. Returns none unless `text` is all calls."""
+        """Parses calls in JSON that no header matches. Returns none unless `text` is all calls.
+
+        The grammar has not seen these as calls, so none may be to a tool that it must check.
+        """
         calls, decoder, rest = [], json.JSONDecoder(), text.strip().strip("[]")
         while rest := rest.lstrip(" \n,;"):
             try:
                 call, end = decoder.raw_decode(rest)
                 arguments = call.get("arguments", call.get("parameters", {}))
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-                if call["name"] not in self._schemas or not isinstance(arguments, dict):
+                if call["name"] not in self._unchecked or not isinstance(arguments, dict):
                     return []
                 calls.append((call["name"], json.dumps(arguments, allow_nan=False)))
             except (ValueError, LookupError, AttributeError, TypeError, RecursionError):

@@ -46,6 +46,15 @@ class ToolOptions:
     is_required: bool
     is_parallel: bool
 
+    def held(self, format: ToolFormat, *, has_shape: bool) -> list[Tool]:
+        """The tools that are held to their schemas. A model that knows its format does best with
+        the syntax alone, so that is all that is enforced unless the request asks for more."""
+        forbidden = {tool.name for tool in self.offered} - {tool.name for tool in self.allowed}
+        asks_more = self.is_required or not self.is_parallel or forbidden or has_shape
+        if asks_more or format.is_prompted or any(tool.strict for tool in self.allowed):
+            return list(self.allowed)
+        return [tool for tool in self.allowed if tool.grammar is not None]
+
 
 def format_of(template: ChatTemplate, tokenizer: Tokenizer) -> ToolFormat:
     """The format in which the template writes a call.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 from pydantic import Field
@@ -81,8 +82,10 @@ class ChatBody(GenerationBody):
             requests = input_processor.requests(prompt, params, urgency)
         tokenizer = input_processor.tokenizer
         custom = {each.custom.name for each in self.tools if isinstance(each, CustomTool)}
+        has_shape = params.structured_outputs is not None
+        new_parser = partial(ReplyParser, prompt, streams=self.stream, has_shape=has_shape)
         choices = [
-            _ChatChoice(index, request, tokenizer, ReplyParser(prompt, streams=self.stream), custom)
+            _ChatChoice(index, request, tokenizer, new_parser(), custom)
             for index, request in enumerate(requests)
         ]
         return self.renderer(_LABELS, choices)
