@@ -55,6 +55,15 @@ def test_a_json_object_is_one(server):
     assert {type(json.loads(each["message"]["content"])) for each in ended} == {dict}
 
 
+def test_a_structured_output_may_quote_a_call(server):
+    call = {"name": TOOLS[0]["function"]["name"], "arguments": {"unchecked": 1}}
+    text = f"Write <tool_call>[{json.dumps(call)}]</tool_call>"
+    (first,) = server.http.post("/tokenize", json={"prompt": "W"}).json()["tokens"]
+    shape = {"structured_outputs": {"choice": [text]}, "logit_bias": {first: 100}}
+    (choice,) = server.chat(tools=TOOLS, **shape, max_tokens=200).json()["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (text, "stop")
+
+
 def test_calls_stream_as_they_come_whole_and_can_be_sent_back(server):
     (end_of_calls,) = server.http.post("/tokenize", json={"prompt": "]"}).json()["tokens"]
     ask = ASK | {"tools": TOOLS, "tool_choice": "required", "n": 8, "logit_bias": {end_of_calls: 2}}
