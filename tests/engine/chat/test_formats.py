@@ -13,10 +13,7 @@ from tokenizers import Tokenizer as InnerTokenizer
 from headway.checkpoints import Tokenizer
 from headway.engine.chat.conversation import ChatPrompt
 from headway.engine.chat.reply_parser import (
-    ArgumentsDelta,
     ReplyParser,
-    ThinkingDelta,
-    ToolCallStart,
 )
 from headway.engine.chat.thinking import Thinking, ThinkingState
 from headway.engine.chat.tools import Tool, ToolOptions
@@ -26,6 +23,7 @@ from headway.engine.structured_outputs import StructuredOutputsParams
 from headway.exceptions import InvalidRequest
 from headway.models.reply_formats import THINK_TAGS, THINKING_FORMATS, TOOL_FORMATS
 from headway.protocols.openai.tools import MAX_TOOLS
+from tests.engine.chat.replies import parse
 from tests.tiny import END_OF_TURN, tokenizer_json
 
 FORMATS = {each.name: each for each in TOOL_FORMATS}
@@ -57,20 +55,8 @@ def chat(format, tools=TOOLS, *, thinking=None, is_required=False):
     return ChatPrompt([], thinking, options, FORMATS[format])
 
 
-def read(prompt, pieces, *, streams=False, has_shape=False):
-    parser = ReplyParser(prompt, streams=streams, has_shape=has_shape)
-    thought, text, calls = "", "", []
-    for n, piece in enumerate(pieces, 1):
-        for part in parser.read(piece, is_last=n == len(pieces)):
-            match part:
-                case str():
-                    text += part
-                case ThinkingDelta():
-                    thought += part.text
-                case ToolCallStart():
-                    calls.append([part.name, ""])
-                case ArgumentsDelta():
-                    calls[-1][1] += part.text
+def read(prompt, pieces, **options):
+    thought, text, calls = parse(prompt, pieces, **options)
     return thought, text, [(name, json.loads(arguments)) for name, arguments in calls]
 
 

@@ -6,12 +6,6 @@ from hypothesis import strategies as st
 
 from headway.checkpoints import ModelMetadata
 from headway.engine.chat.conversation import ChatPrompt
-from headway.engine.chat.reply_parser import (
-    ArgumentsDelta,
-    ReplyParser,
-    ThinkingDelta,
-    ToolCallStart,
-)
 from headway.engine.chat.thinking import Thinking, ThinkingState
 from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.grammars.pool import wait
@@ -20,6 +14,7 @@ from headway.engine.params import SamplingParams
 from headway.models.reply_formats import HERMES, LLAMA, PROMPTED
 from headway.urgency import Urgency
 from tests.engine import templates
+from tests.engine.chat.replies import parse
 from tests.tiny import CHATML, END_OF_TURN
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -32,20 +27,7 @@ OSLO = [("weather", '{"city": "Oslo"}')]
 
 def read(pieces, format, *, streams):
     thinking = Thinking(ThinkingState.MAYBE)
-    reader = ReplyParser(ChatPrompt([], thinking, AUTO, format), streams=streams)
-    thought, text, calls = "", "", []
-    for n, piece in enumerate(pieces, 1):
-        for part in reader.read(piece, is_last=n == len(pieces)):
-            match part:
-                case str():
-                    text += part
-                case ThinkingDelta():
-                    thought += part.text
-                case ToolCallStart():
-                    calls.append((part.name, ""))
-                case ArgumentsDelta():
-                    calls[-1] = calls[-1][0], calls[-1][1] + part.text
-    return thought, text, calls
+    return parse(ChatPrompt([], thinking, AUTO, format), pieces, streams=streams)
 
 
 def as_text(text):
