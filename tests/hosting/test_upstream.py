@@ -415,7 +415,7 @@ def test_the_clients_notice_a_broken_stream_of_named_events(keyed, user, rest):
 def test_chat_notices_that_any_servers_stream_was_cut(mock, user):
     def ask(*events):
         fields = {"user": user, "script": [[200, sse(*events)]]}
-        return "".join(RemoteServer(mock.url, None).chat(fields))
+        return "".join(text for _, text in RemoteServer(mock.url, None).chat(fields))
 
     separated = f"data: {json.dumps(delta('a' + chr(0x2028)), ensure_ascii=False)}"
     assert ask(separated, DONE) == ask(separated, delta("", "stop")) == "a\u2028"

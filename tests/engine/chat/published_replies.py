@@ -14,6 +14,7 @@ from headway.engine.grammars.worker import GrammarCompiler
 from tests.engine.chat.agent_chats import say
 from tests.engine.chat.published_prompts import (  # noqa: F401 - fixtures and the skip
     THINKING,
+    folder,
     inputs,
     name,
     pytestmark,
