@@ -94,7 +94,8 @@ def shared_ray():
 def pytest_collection_modifyitems(items):
     """The tests that start Ray run in one process, beside the rest in another.
 
-    A process has one connection to Ray, so those that share one go last.
+    A process has one connection to Ray, so those that share one go last. The installs are slow and
+    need neither process's state, so they go to whichever process finishes first.
     """
 
     def shares_ray(item):
@@ -104,4 +105,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if uses_ray := shares_ray(item) or item.path.parent.name == "cluster":
             item.add_marker(pytest.mark.ray)
-        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else "local"))
+        group = "install" if item.path.name == "test_install.py" else "local"
+        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else group))
