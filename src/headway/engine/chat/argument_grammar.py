@@ -54,10 +54,6 @@ _KEYWORDS = {
 """What constrains a value of each type. Other keywords are annotations, or stay with llguidance."""
 
 
-def text_without(terminal: str) -> str:
-    return f"({ANY} & ~({ANY} {terminal} {ANY}))"
-
-
 def any_arguments(format: ToolFormat, name: str) -> list[Json]:
     """Any keys and values, with any spacing."""
     match format.arguments:
@@ -85,9 +81,10 @@ def tool_arguments(
         problem = str(error).removeprefix("structured_outputs")
         what = "parameters" if tool.grammar is None else "grammar"
         raise InvalidRequest(f"tools: the {what} of {tool.name}{problem}", "tools") from None
-    for grammar in (exact, without_patterns(exact)):
-        with suppress(InvalidRequest):
-            return _schema_arguments(grammar, format, name, find_error)
+    with suppress(InvalidRequest):
+        return _schema_arguments(exact, format, name, find_error)
+    with suppress(InvalidRequest):
+        return _schema_arguments(without_patterns(exact), format, name, find_error)
     return any_arguments(format, name)
 
 
@@ -142,7 +139,7 @@ def _any_tagged(syntax: TaggedArguments) -> str:
 OPEN: /{pattern(syntax.before_key)}/
 CLOSE: /{pattern(syntax.closer)}/
 KEY: /{TAGGED_KEY}{pattern(syntax.after_key)}/
-VALUE: {text_without(f"/{tag}/ (OPEN | CLOSE)")} /{tag}/
+VALUE: {_text_without(f"/{tag}/ (OPEN | CLOSE)")} /{tag}/
 VALUE_TO_OPEN: VALUE OPEN
 VALUE_TO_CLOSE: VALUE CLOSE
 """
@@ -155,7 +152,7 @@ def _any_literal(syntax: LiteralArguments) -> str:
         for quote in PYTHON_QUOTES
     ]
     if quote := syntax.raw_quote and literal(syntax.raw_quote):
-        strings.append(f"{quote} {text_without(quote)} {quote}")
+        strings.append(f"{quote} {_text_without(quote)} {quote}")
     constants = "|".join([*PYTHON_CONSTANTS, *PYTHON_CONSTANTS.values()])
     items = f"/{pattern('[')}/ (value (COMMA value)*)? /{pattern(']')}/"
     return rf"""
@@ -167,6 +164,10 @@ NAME: /{SPACE}/ (STRING | /{BARE_WORD}/)
 KEY: NAME {literal(syntax.assign)}
 NESTED_KEY: NAME ":"
 """
+
+
+def _text_without(terminal: str) -> str:
+    return f"({ANY} & ~({ANY} {terminal} {ANY}))"
 
 
 def _members(key: str, opener: str, closer: str) -> str:
@@ -298,7 +299,7 @@ class _SchemaCompiler:
         if not (end := self._after_value or self._raw_quote):
             return "STRING" if terminal == ANY else None
         name, start = self._new_name().upper(), self._raw_quote and literal(self._raw_quote)
-        text = f"({terminal}) & {text_without(literal(end.strip()))}"
+        text = f"({terminal}) & {_text_without(literal(end.strip()))}"
         self._rules.append(f"{name}: {start} ({text}) {literal(end)}")
         return name
 
