@@ -9,6 +9,7 @@ from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.llm import SamplingParams, StructuredOutputsParams
 from headway.urgency import Urgency
+from tests.drafting import draft_with
 from tests.engine import templates
 from tests.published import qwen3_5
 from tests.tiny import NUM_TOKENS, write_checkpoint
@@ -51,7 +52,7 @@ def assert_unchanged_by_drafts(folder, prompt_of, params):
             drafted.append(right)
             return [rng.randrange(NUM_TOKENS) if rng.random() < wrong_share else t for t in right]
 
-        loaded.core.drafter = drafter
+        draft_with(loaded.core, drafter)
         assert replies(loaded, prompt, params) == expected
         # It is asked once for each step of a reply, so fewer calls mean that drafts were accepted.
         assert len(drafted) < sum(len(deltas) - 1 for deltas in expected.values())
@@ -67,7 +68,7 @@ def test_a_reply_is_the_same_with_any_drafts(tiny_model, changes):
 def test_drafts_are_dropped_from_the_first_id_outside_the_vocabulary(tiny_model, bad):
     loaded, params = load(tiny_model, EngineOptions(device="cpu")), replace(PARAMS, n=1)
     expected = replies(loaded, "Hi", params)
-    loaded.core.drafter = lambda request, tokens, limit: [5, bad, 6]
+    draft_with(loaded.core, lambda request, tokens, limit: [5, bad, 6])
     assert replies(loaded, "Hi", params) == expected
 
     loaded.core.add(loaded.input_processor.requests("Hi", params, Urgency()))

@@ -72,6 +72,9 @@ class ForwardBatch:
     last row always has one. Other rows have one for a snapshot, or if a draft follows them."""
     trimmed_slots: Sequence[int] = ()
     """Free slots, in ascending order, whose memory the backend gives back to the system."""
+    wanted_drafts: Indices | None = None
+    """(sequences,) How many tokens the model's draft head is to guess after each one's new tokens.
+    None unless the capacity has `max_head_drafts`."""
 
     @staticmethod
     def trimming(slots: Sequence[int]) -> "ForwardBatch":
@@ -105,6 +108,7 @@ class ForwardBatch:
             None if self.window_pages is None else self.window_pages[kept],
             None if self.read_slots is None else self.read_slots[kept],
             None if self.write_slots is None else self.write_slots[rows],
+            wanted_drafts=None if self.wanted_drafts is None else self.wanted_drafts[kept],
         )
 
 
@@ -119,6 +123,11 @@ class SequenceOutput:
     finite: bool = True
     """False if a row's output held NaN or infinity. `tokens` then has only those of earlier rows,
     so that a draft that is rejected anyway cannot fail its request."""
+    drafts: list[int] = field(default_factory=list)
+    """The draft head's guess at what follows the first of `tokens` that differs from the step's own
+    drafts, or else the last. It has at most `wanted_drafts` tokens."""
+    draft_probabilities: list[float] = field(default_factory=list)
+    """One for each of `drafts`, by the head's own distribution."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,9 +11,10 @@ from headway.backends.interface import ForwardBatch, Indices
 from headway.checkpoints import Tokenizer
 from headway.engine.grammars.masks import MaskCollector
 from headway.engine.inbox import Inbox
-from headway.engine.messages import Delta, Drafter, Request
+from headway.engine.messages import Delta, Request
 from headway.engine.pipeline import Pipeline, StepInput, StepOutput
 from headway.engine.request_state import RequestState
+from headway.engine.speculation.speculator import Speculator
 from headway.exceptions import DeadlineExceeded, HeadwayError
 from headway.scheduling.tokens.bounded_state import RecurrentStateManager, SlidingWindowManager
 from headway.scheduling.tokens.kv_cache import KVCacheManager
@@ -34,10 +35,15 @@ class EngineCore:
     Any thread may use `inbox`, even during a step. The rest is for one thread at a time.
     """
 
-    def __init__(self, pipeline: Pipeline, scheduler: TokenScheduler, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        scheduler: TokenScheduler,
+        tokenizer: Tokenizer,
+        speculator: Speculator | None = None,
+    ) -> None:
         self.scheduler = scheduler
-        self.drafter: Drafter | None = None
-        """If set, it is asked for drafts after each of a request's steps that gives tokens."""
+        self.speculator = speculator
         self.inbox = Inbox(pipeline)
         self.meter = EngineMeter(scheduler.cache)
         scheduler.watch(self._on_status_change)
@@ -60,6 +66,8 @@ class EngineCore:
                 self.scheduler.add(state.sequence, now)
                 self._requests[request.id] = state
                 self.meter.added(state.sequence, request, now)
+                if self.speculator:
+                    self.speculator.add(request, state.sequence)
                 self._ask_for_mask(state)
             except HeadwayError as error:
                 self._deltas.append(Delta(request.id, error=error))
@@ -83,6 +91,7 @@ class EngineCore:
             if step := self.scheduler.unfinished_steps.get(output.step_id):
                 self._apply(step, output)
         if self._masks.busy:
+            self._draft_stepwise()  # first, so that the drafts get masks too
             self._collect_masks(is_idle=is_idle and not self._deltas)
         if self._deltas and self._pipeline.is_remote:  # the stages work while these go out
             self._start_steps()
@@ -128,12 +137,16 @@ class EngineCore:
         for sequence in self.scheduler.expire(now):
             error = DeadlineExceeded("the deadline passed before the reply ended")
             self._deltas.append(Delta(self._requests.pop(sequence.id).request.id, error=error))
+        self._draft_stepwise()
         steps = self.scheduler.plan(now, self._pipeline.depth)
-        new_steps = [
-            StepInput(step.id, self._batch(step.chunks), tuple(step.indices)) for step in steps
-        ]
+        new_steps = [StepInput(step.id, self._batch(step), tuple(step.indices)) for step in steps]
         self._pipeline.start(new_steps, active_steps := self.scheduler.active_steps())
         return active_steps
+
+    def _draft_stepwise(self) -> None:
+        if self.speculator:
+            best = self.scheduler.best_class
+            self.speculator.draft_stepwise(lambda: bool(self.inbox.pause_word[0] < best))
 
     def _run(self) -> list[StepOutput]:
         began = time.monotonic()
@@ -160,11 +173,11 @@ class EngineCore:
             for state, chunk, index in zip(states, step.chunks, step.indices, strict=True)
         ]
         self.scheduler.commit(step, output.seconds, now, output.was_paused)
-        for state, deltas in zip(states, applied, strict=True):
+        for state, deltas, index in zip(states, applied, step.indices, strict=True):
             sequence = state.sequence
             self.meter.stepped(sequence, deltas, output, now)
-            if self.drafter and deltas and not deltas[-1].is_last:
-                state.propose_drafts(self.drafter)
+            if self.speculator and deltas and not deltas[-1].is_last:
+                self.speculator.stepped(sequence, output.results[index])
             if sequence.awaits_mask:
                 del deltas[-1]  # it goes out with the mask
                 self._ask_for_mask(state)
@@ -201,8 +214,11 @@ class EngineCore:
         self.meter.status_changed(sequence)
         if sequence.status not in (Status.RUNNING, Status.PREEMPTED):
             self._masks.forget(sequence)
+            if self.speculator:
+                self.speculator.forget(sequence)
 
-    def _batch(self, chunks: list[ScheduledChunk]) -> ForwardBatch:
+    def _batch(self, step: ScheduledStep) -> ForwardBatch:
+        chunks = step.chunks
         tokens: list[int] = []
         pages = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
         samples, scorings = [], []
@@ -221,6 +237,8 @@ class EngineCore:
             batch.window_pages = _window_table(windows, chunks, pages.shape[1])
         if slots := self.scheduler.cache.slots:
             batch.read_slots, batch.write_slots = _slot_tables(slots, chunks)
+        if self.speculator:
+            batch.wanted_drafts = self.speculator.wanted_from_head(step)
         return batch
 
     def _fail(self, sequence: Sequence, error: HeadwayError) -> None:

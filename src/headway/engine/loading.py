@@ -18,6 +18,7 @@ from headway.engine.devices import NEEDS_EXTRA, check_device, place
 from headway.engine.input_processor import InputProcessor
 from headway.engine.options import EngineOptions
 from headway.engine.pipeline import LocalPipeline, Pipeline, Stage
+from headway.engine.speculation.speculator import Speculator
 from headway.exceptions import CheckpointError, EngineError, InvalidRequest, OutOfMemoryError
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.scheduler import TokenScheduler
@@ -112,6 +113,10 @@ def assemble(metadata: ModelMetadata, options: EngineOptions, pipeline: Pipeline
             "tokens; lower it, or raise kv_cache_memory"
         )
     max_model_len = min(options.max_model_len or metadata.max_len, cache_tokens)
+    speculator = None
+    if options.speculates(pipeline.capacity):
+        head_drafts = pipeline.capacity.max_head_drafts
+        speculator = Speculator(metadata.tokenizer.num_tokens, max_head_drafts=head_drafts)
     cost = calibrate(
         pipeline,
         max_model_len=max_model_len,
@@ -121,7 +126,7 @@ def assemble(metadata: ModelMetadata, options: EngineOptions, pipeline: Pipeline
     scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
     return LoadedModel(
         InputProcessor(metadata, max_model_len, needs_hints=bool(scheduler.cache.bounded)),
-        EngineCore(pipeline, scheduler, metadata.tokenizer),
+        EngineCore(pipeline, scheduler, metadata.tokenizer, speculator),
         f"{pipeline.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
     )
 

@@ -1,6 +1,6 @@
 """What passes between a caller and an engine: requests in, deltas out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -48,14 +48,6 @@ class Request:
     """Changes as the reply grows, so each request has its own."""
     stopwatch: Stopwatch | None = None
     """For a caller that wants to know how long it waits."""
-
-
-Drafter = Callable[[Request, Sequence[int], int], Sequence[int]]
-"""Given a request, its prompt and output so far, and a limit, guesses up to that many next tokens.
-
-A wrong guess costs time, and never changes the reply. The engine drops the drafts from the first id
-that the tokenizer lacks, which is never sampled and may have no embedding.
-"""
 
 
 @dataclass(slots=True)

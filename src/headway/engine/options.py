@@ -1,11 +1,12 @@
 """The settings of one model's engine, shared by `LLM` and `headway serve`."""
 
+import os
 from dataclasses import dataclass, fields
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from headway.exceptions import InvalidRequest
-from headway.scheduling.tokens.limits import SchedulerPolicy
+from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.validation.values import BOOLEAN, number, refusal, whole_number
 
 _RANGES = {
@@ -31,6 +32,11 @@ class EngineOptions:
     starvation_share: float = SchedulerPolicy.starvation_share
     quantize: str | None = None
     """"int8" rounds the weights to 8 bits as they load, on a CPU."""
+    speculation: str = "auto"
+    """Whether a step verifies guesses at several next tokens. "auto" does wherever that cannot
+    change a reply, which is on a CPU. "on" does on a GPU too, and "off" never."""
+    draft_model: str | os.PathLike[str] | None = None
+    """A small model with the same tokenizer, which guesses where cheaper sources cannot."""
     device: str = "auto"
     """"cpu", "cuda" or "cuda:N". "auto" takes a GPU if one can run the model."""
     trust_remote_code: bool = False
@@ -51,8 +57,36 @@ class EngineOptions:
                 f"quantize needs the CPU, and the device is {self.device}; leave one of them out",
                 "quantize",
             )
+        self._check_speculation()
         BOOLEAN.check("trust_remote_code", self.trust_remote_code)  # or "false" would mean yes
         self.kv_cache_bytes()
+
+    def _check_speculation(self) -> None:
+        if self.speculation not in ("auto", "on", "off"):
+            raise refusal("speculation", 'be "auto", "on" or "off"', self.speculation)
+        if self.draft_model is None:
+            return
+        if not (isinstance(self.draft_model, str | os.PathLike) and os.fspath(self.draft_model)):
+            raise refusal("draft_model", "be a model's name or path", self.draft_model)
+        if self.speculation == "off":
+            raise InvalidRequest(
+                "draft_model needs speculation, which is off; leave one of them out", "draft_model"
+            )
+
+    def speculates(self, capacity: BackendCapacity) -> bool:
+        """Raises `InvalidRequest` if the options ask for drafts that the backend will not get."""
+        if self.speculation == "off":
+            return False
+        if not capacity.max_step_samples:
+            cause = "needs a built-in model, and this one runs through transformers; leave it out"
+        elif self.speculation == "auto" and not capacity.is_batch_invariant:
+            cause = "needs speculation set to on, because on a GPU drafts can change the rounding"
+        else:
+            return True
+        if self.speculation == "auto" and not self.draft_model:
+            return False
+        option = "draft_model" if self.draft_model else "speculation"
+        raise InvalidRequest(f"{option} {cause}", option)
 
     def kv_cache_bytes(self) -> int | None:
         if self.kv_cache_memory is None:

@@ -39,6 +39,8 @@ class StepOutput(NamedTuple):
     """By the sequence's index in the step as it was planned."""
     seconds: float
     was_paused: bool
+    draft_seconds: float = 0.0
+    """The part of `seconds` that a draft head took for `wanted_drafts`."""
 
 
 class Stage:

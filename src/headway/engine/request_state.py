@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from dataclasses import replace
-from itertools import takewhile
 
 from headway.backends.interface import SampleRequest, Scoring, SequenceOutput
 from headway.backends.sampling import TokenLogprobs
@@ -11,7 +10,7 @@ from headway.checkpoints import Tokenizer
 from headway.engine.detokenizer import Detokenizer
 from headway.engine.grammars.messages import GrammarMask
 from headway.engine.line_limits import LineLimiter
-from headway.engine.messages import Delta, Drafter, Request
+from headway.engine.messages import Delta, Request
 from headway.exceptions import EngineError
 from headway.scheduling.tokens.sequence import Sequence
 from headway.scheduling.tokens.steps import ScheduledChunk
@@ -34,7 +33,6 @@ class RequestState:
             hints=request.hints,
         )
         self.sequence.tokens += request.output
-        self._num_tokens = tokenizer.num_tokens
         self._text = Detokenizer(
             tokenizer,
             request.stop,
@@ -58,14 +56,6 @@ class RequestState:
         """The tokens that the caller has been given."""
         tokens = self.sequence.tokens
         return tokens[self.sequence.prompt_len : len(tokens) - (self._held is not None)]
-
-    def propose_drafts(self, drafter: Drafter) -> None:
-        """Under a grammar, call it before asking for the mask, so that drafts get masks too."""
-        request, sequence = self.request, self.sequence
-        limit = sequence.prompt_len + request.max_tokens - len(sequence.tokens) - 1
-        if limit > 0 and (sequence.awaits_mask or not request.matcher):
-            drafts = drafter(request, sequence.tokens, limit)[:limit]
-            sequence.drafts = tuple(takewhile(lambda token: 0 <= token < self._num_tokens, drafts))
 
     def samples(self, chunk: ScheduledChunk) -> list[SampleRequest]:
         """Each is what would be asked in a step without drafts, if those before it are right."""
@@ -107,7 +97,7 @@ class RequestState:
         if not request.max_tokens:
             return [self._finish_delta(self._new_delta(None))]
 
-        deltas, sequence.drafts = [], ()
+        deltas, sequence.drafts, sequence.draft_chances = [], (), ()
         for index, token in enumerate(output.tokens):
             deltas.append(delta := self._new_delta(token))
             if output.logprobs:
@@ -133,8 +123,10 @@ class RequestState:
         """Takes the mask that the sequence awaits, and returns the delta that waited for it."""
         delta, self._held = self._held, None
         self._allowed, self._allowed_after_drafts = mask.allowed, mask.after_drafts
-        self.sequence.awaits_mask = False
-        self.sequence.drafts = self.sequence.drafts[: len(mask.after_drafts)]
+        sequence, count = self.sequence, len(mask.after_drafts)
+        sequence.awaits_mask = False
+        sequence.drafts = sequence.drafts[:count]
+        sequence.draft_chances = sequence.draft_chances[:count]
         return delta and self._finish_delta(delta, is_complete=mask.is_complete)
 
     def count_lost_step(self) -> EngineError | None:

@@ -9,6 +9,7 @@ from headway.backends.torch.device import open_device
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
 from headway.scheduling.tokens.sequence import Status
 from tests.backends.torch.driver import needs_gpu, random_tokens
+from tests.drafting import draft_with
 from tests.reference import reference_logprobs
 from tests.tiny import NUM_TOKENS, write_checkpoint
 
@@ -84,7 +85,7 @@ def test_drafts_change_no_token_and_save_steps(load, folder):
         return [known[len(tokens)], 0][:limit]
 
     with llm.engine._driver.exclusive() as core:
-        core.drafter = one_right_then_one_wrong
+        draft_with(core, one_right_then_one_wrong)
     (drafted,) = llm.generate(prompt, GREEDY)
     assert_greedy(folder, drafted)
     assert asked[:2] == [4, 6]

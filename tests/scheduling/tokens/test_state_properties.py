@@ -9,6 +9,7 @@ from headway.engine.messages import Request
 from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.sequence import ReuseHints
 from headway.urgency import Urgency
+from tests.drafting import draft_with
 from tests.scheduling.tokens.fake_model import POISON, VOCAB, FakeEngine, run_alone
 from tests.scheduling.tokens.simulation import PAGE
 
@@ -41,7 +42,8 @@ class Scenario:
             starvation_share=rng.choice([0.05, 0.5]),
         )
         self.engine = FakeEngine(self.capacity, policy, stages, depth)
-        self.engine.core.drafter = rng.choice([None, self.draft, self.draft])
+        if rng.choice([False, True, True]):
+            draft_with(self.engine.core, self.draft)
         self.requests, self.expected, self.aborted = {}, {}, set()
 
     def play(self):

@@ -6,7 +6,7 @@ makes a single call before the device is busy, and other threads have the GIL fr
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -105,7 +105,7 @@ class TorchBackend:
         dtype, mixers = self._model.dtype, [*map(attention_of, self._model.spec.layers)]
         layout = CacheLayout.of([mixer.state for mixer in mixers], PAGE_SIZE, dtype.itemsize)
         free = self._device.free_memory() - (self._sampler.scratch_bytes if self._sampler else 0)
-        self.capacity = layout.divide(
+        capacity = layout.divide(
             count_pages(layout.bytes_for(1), free, options) * layout.bytes_for(1),
             max_model_len=options.max_model_len,
             max_num_seqs=options.max_num_seqs,
@@ -113,6 +113,7 @@ class TorchBackend:
             max_step_samples=self._buckets[-1].sequences,
             can_pause=False,
         )
+        self.capacity = replace(capacity, is_batch_invariant=False)
         pages = {"full": self.capacity.num_pages, "window": self.capacity.num_window_pages}
         empty = partial(torch.empty, dtype=dtype, device=self._device.torch_device)
         self.caches = [empty(cache_shape(mixer, pages[pool_of(mixer)])) for mixer in mixers]

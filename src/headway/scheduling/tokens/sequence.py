@@ -52,7 +52,9 @@ class Sequence:
     """While its grammar works out which tokens may come next, it joins no step."""
     hints: ReuseHints = NO_HINTS
     drafts: tuple[int, ...] = ()
-    """A guess at the tokens that follow `tokens`. Its next decode verifies as many as fit."""
+    """A guess at the tokens that follow `tokens`. Its next decode verifies as many as pay."""
+    draft_chances: tuple[float, ...] = ()
+    """For each draft, the chance that it and all before it are accepted."""
     status: Status = Status.WAITING
     prompt_len: int = field(init=False)
 
