@@ -7,7 +7,7 @@ PROGRAMS := tests/clients/programs
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
 .PHONY: serve test test-clients test-programs lint sanitize soak bench bench-tasks bench-encoders bench-fan-out bench-stages \
-	bench-formats bench-families bench-agents bench-schemas bench-jobs bench-upstream bench-watching clean
+	bench-agents bench-schemas bench-jobs bench-upstream bench-watching clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -58,12 +58,6 @@ bench-fan-out: $(VENV)/development $(VENV)/installed
 
 bench-stages: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.stages $(ARGS)
-
-bench-formats: $(VENV)/development $(VENV)/installed
-	$(BIN)/python -m benchmarks.formats $(ARGS)
-
-bench-families: $(VENV)/development $(VENV)/installed
-	$(BIN)/python -m benchmarks.families $(ARGS)
 
 bench-agents: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.agents $(ARGS)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -19,11 +20,14 @@ from benchmarks.agent_loads import (
     replay,
     replay_beside_job,
 )
-from benchmarks.families import hybrid_file
 from benchmarks.install import quantised_file
 from benchmarks.isolation import bring_up_loopback, exec_isolated
+from benchmarks.launches import NO_DRAFTS, PEER_SETTINGS, headway, llama_cpp
 from benchmarks.locations import LLAMA_CPP
-from benchmarks.same_file import PEER_SETTINGS, serving_headway, serving_llama_cpp
+from benchmarks.models import file_of
+from benchmarks.plan import Model
+from benchmarks.process import RunningServer
+from benchmarks.trials import serving_warm
 
 CONTEXT = 10_240
 PEER_TEMPLATE = LLAMA_CPP / "src" / "models" / "templates" / "Qwen-Qwen2.5-7B-Instruct.jinja"
@@ -42,7 +46,7 @@ class AgentModel(StrEnum):
 
 _FILES: dict[AgentModel, Callable[[], Path]] = {
     AgentModel.DENSE: partial(quantised_file, "HuggingFaceTB/SmolLM3-3B", "Q4_K_M"),
-    AgentModel.HYBRID: hybrid_file,
+    AgentModel.HYBRID: partial(file_of, Model.HYBRID),
 }
 
 
@@ -65,12 +69,12 @@ def main(
     print(f"{model}, a file of {file.stat().st_size / 1e6:,.0f} MB")
     best = _fastest(peer_flags or PEER_SETTINGS, file, requests[0])
 
-    headway = partial(serving_headway, "Headway", [str(file)])
-    with headway() as ours, serving_llama_cpp(file, f"{ALONE} {best}", PEER_TEMPLATE) as theirs:
+    launch = headway(str(file), NO_DRAFTS)
+    with serving_warm(launch) as ours, _serving_peer(file, ALONE, best) as theirs:
         idle, peer_idle = uvloop.run(replay(requests, ours.url, theirs.url))
-    with headway() as ours:
+    with serving_warm(launch) as ours:
         beside = uvloop.run(replay_beside_job(requests, ours.url))
-    with serving_llama_cpp(file, f"{BESIDE_JOB} {best}", PEER_TEMPLATE) as theirs:
+    with _serving_peer(file, BESIDE_JOB, best) as theirs:
         peer_beside = uvloop.run(replay_beside_job(requests, theirs.url))
 
     print(f"\nSeconds to the first token (cached / prompt tokens). llama.cpp has {best}.\n")
@@ -87,11 +91,15 @@ def main(
     _print_ratios("llama.cpp, beside the job / idle", peer_beside, peer_idle)
 
 
+def _serving_peer(file: Path, slots: str, flags: str) -> AbstractContextManager[RunningServer]:
+    return serving_warm(llama_cpp(file, slots, flags, "--chat-template-file", str(PEER_TEMPLATE)))
+
+
 def _fastest(settings: Sequence[str], file: Path, request: Json) -> str:
     """The settings with which llama.cpp answers `request` soonest."""
 
     def seconds(flags: str) -> float:
-        with serving_llama_cpp(file, f"{ALONE} {flags}", PEER_TEMPLATE) as server:
+        with _serving_peer(file, ALONE, flags) as server:
             [[timing]] = uvloop.run(replay([request], server.url))
         print(f"  llama.cpp's first turn with {flags}: {timing.first_token_seconds:.1f} s")
         return timing.first_token_seconds

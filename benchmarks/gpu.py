@@ -20,9 +20,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from benchmarks.launches import EVERY_WORKLOAD, Launch
+from benchmarks.launches import headway
 from benchmarks.locations import REPOSITORY
-from benchmarks.plan import Server
 from benchmarks.process import serving
 from headway.bench import Workload, workloads
 from headway.bench.client import PROMPT_TOKEN_IDS, BenchClient
@@ -84,9 +83,7 @@ def main(output: Path) -> None:
 
 def measure_headway(folder: Path, text: torch.Tensor) -> tuple[ServerResults, torch.Tensor, float]:
     """The workloads' results, the logprobs of `text`, and the seconds that the start took."""
-    command = [sys.executable, "-m", "headway", "serve", str(folder), "--device", "cuda"]
-    command += ["--served-model-name", "random-1b"]
-    launch = Launch(Server.HEADWAY, "defaults", EVERY_WORKLOAD, command)
+    launch = headway(str(folder), "--device=cuda", "--served-model-name=random-1b")
     with serving(launch, free_port(), Path(tempfile.gettempdir()) / "headway-gpu.log") as server:
         client = BenchClient(server.url)
         results = workloads.start(client)

@@ -15,7 +15,7 @@ import httpx
 import typer
 import uvloop
 
-from benchmarks.launches import headway
+from benchmarks.launches import NO_DRAFTS, headway
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.process import serving
 from headway.bench import workloads
@@ -31,7 +31,7 @@ Json = dict[str, Any]
 def main(repeats: Annotated[int, typer.Option(min=1, help="Runs of each load.")] = 3) -> None:
     SCRATCH.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        launch = headway(MODEL, EMBEDDER, "--data-dir", folder)
+        launch = headway(MODEL, EMBEDDER, NO_DRAFTS, "--data-dir", folder)
         with serving(launch, 8300, SCRATCH / "jobs.log") as server:
             uvloop.run(_Bench(server.url, server.root.pid, Path(folder) / "input").run(repeats))
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+"""Small enough that a cost outside the kernels shows. It also drafts for the dense model."""
 LLAMA_CPP_VERSION = "0.3.38"
 """Of llama-cpp-python, whose source archive carries llama.cpp."""
 VLLM_VERSION = "0.32.0"

@@ -10,9 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
-from benchmarks.locations import MODEL, PUBLISHED_PICTURE, PUBLISHED_REPORT
-from benchmarks.plan import Server
-from benchmarks.report import Report, Trial
+from benchmarks.locations import PUBLISHED_PICTURE, PUBLISHED_REPORT
+from benchmarks.machine import Machine
+from benchmarks.plan import Load, Model, Server
+from benchmarks.report import Comparison, Report, Trial
 from headway.bench.results import Contention, Latency
 
 # There is no background, so each colour is a mid-tone that stands out from white and from black.
@@ -29,18 +30,28 @@ FOOTER_INCHES = 0.75
 
 def draw(report: Report, path: Path) -> None:
     """The suffix of `path` picks the format."""
-    rows = report.contentions()
+    rows = _rows(report)
     height = HEADER_INCHES + ROW_INCHES * len(rows) + FOOTER_INCHES
     figure = Figure(figsize=(WIDTH_INCHES, height))
     axes = figure.add_axes((0.3, FOOTER_INCHES / height, 0.53, ROW_INCHES * len(rows) / height))
-    slowest = max(each.total_seconds for _, contention in rows for each in contention.beside_job)
+    slowest = max(each.total_seconds for *_, contention in rows for each in contention.beside_job)
     _style(axes, len(rows), slowest)
-    for y, (trial, contention) in enumerate(rows):
-        _draw_row(axes, y, trial, contention)
-    _caption(figure, report, height)
+    for y, row in enumerate(rows):
+        _draw_row(axes, y, *row)
+    _caption(figure, rows[0][0].machine, height)
     # A fixed salt and no date, so that the same report gives the same file.
     with matplotlib.rc_context({"svg.hashsalt": "headway"}):
         figure.savefig(path, transparent=True, dpi=150, metadata={"Date": None})
+
+
+def _rows(report: Report) -> list[tuple[Comparison, Trial, Contention]]:
+    """Each server once, on the dense model. vLLM runs it only in BF16."""
+    return [
+        (comparison, trial, contention)
+        for comparison, trial, contention in report.contentions()
+        if comparison.load is Load.URGENT
+        and comparison.model is (Model.BF16 if trial.server is Server.VLLM else Model.DENSE)
+    ]
 
 
 def _style(axes: Axes, rows: int, slowest: float) -> None:
@@ -53,7 +64,9 @@ def _style(axes: Axes, rows: int, slowest: float) -> None:
     axes.text(1.03, 1, "slowdown", color=INK, size=10, va="bottom", transform=axes.transAxes)
 
 
-def _draw_row(axes: Axes, y: int, trial: Trial, contention: Contention) -> None:
+def _draw_row(
+    axes: Axes, y: int, comparison: Comparison, trial: Trial, contention: Contention
+) -> None:
     colour = HEADWAY if trial.server is Server.HEADWAY else PEER
     idle = Latency.median_of(contention.idle).total_seconds
     busy = Latency.median_of(contention.beside_job).total_seconds
@@ -74,17 +87,18 @@ def _draw_row(axes: Axes, y: int, trial: Trial, contention: Contention) -> None:
     label(idle / width + 0.012, y - 0.19, f"{idle:.2f} s idle", INK, 9)
     label(busy / width + 0.012, y + 0.1, f"{busy:.2f} s", colour, 11, bold=True)
     label(-0.53, y - 0.17, trial.server.display_name, colour, 13, bold=True)
-    label(-0.53, y + 0.19, textwrap.fill(trial.settings, 38, break_on_hyphens=False), INK, 8)
+    settings = f"{comparison.model.display_name} {trial.settings}"
+    label(-0.53, y + 0.22, textwrap.fill(settings, 42, break_on_hyphens=False), INK, 8)
     label(1.03, y - 0.08, f"{contention.slowdown:.2f}\N{MULTIPLICATION SIGN}", colour, 17, True)
     label(1.03, y + 0.24, f"{contention.bulk_kept:.0%} of bulk kept", INK, 9)
 
 
-def _caption(figure: Figure, report: Report, height: float) -> None:
-    left, machine = 0.018, report.machine
+def _caption(figure: Figure, machine: Machine, height: float) -> None:
+    left = 0.018
     title = "How long an urgent request takes while a bulk job runs"
     key = "Bars are medians, and each tick is one urgent request. Shorter is better."
     setup = (
-        f"{MODEL.partition('/')[2]} on {machine.cores} cores ({machine.cpu}). "
+        f"On {machine.cores} cores ({machine.cpu}). "
         "Urgent: 64 tokens in, 32 out. Job: 48 requests of 256 in, 64 out."
     )
     figure.text(left, 1 - 0.38 / height, title, color=INK, size=15, weight="bold")
@@ -98,7 +112,7 @@ def main(
 ) -> None:
     """Draw a comparison's urgent-beside-bulk results."""
     loaded = Report.load(report)
-    if not loaded.contentions():
+    if not _rows(loaded):
         raise typer.BadParameter(f"{report} has no run of urgent-beside-bulk")
     draw(loaded, picture)
 

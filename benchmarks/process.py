@@ -1,7 +1,6 @@
 """Starts a server, watches what its processes use, and stops them all."""
 
 import os
-import re
 import signal
 import subprocess
 import time
@@ -22,43 +21,23 @@ STOP_SECONDS = 15
 
 @dataclass(frozen=True)
 class RunningServer:
-    """Every figure covers the server's process and all of its descendants."""
-
     url: str
     ready_seconds: float
+    resident_bytes: int
+    """When it was ready, over the server's process and all of its descendants."""
     root: psutil.Process
 
-    def resident_bytes(self) -> int:
-        return self._memory("VmRSS")
 
-    def peak_resident_bytes(self) -> int:
-        """The kernel's own high-water marks, so that nothing has to poll during a workload."""
-        return self._memory("VmHWM")
+def others_cpu_seconds() -> float:
+    """A running total for the rest of the machine: all but this process and its descendants."""
+    machine, this = psutil.cpu_times(), psutil.Process()
+    ours = [process.cpu_times() for process in _tree(this)]
+    busy = machine.user + machine.nice + machine.system + machine.steal
+    return float(busy - sum(sum(times[:4]) for times in ours))  # with ended children
 
-    def idle_cores(self) -> float:
-        """CPU seconds used for each second of doing nothing."""
-        time.sleep(1)  # thread pools may spin for a moment after their last work
-        window = 2.0
-        before = self._cpu_seconds()
-        time.sleep(window)
-        return (self._cpu_seconds() - before) / window
 
-    def others_cpu_seconds(self) -> float:
-        """A running total for the rest of the machine: all but the server and this client."""
-        machine = psutil.cpu_times()
-        busy = machine.user + machine.nice + machine.system + machine.steal
-        return busy - self._cpu_seconds() - time.process_time()
-
-    def _cpu_seconds(self) -> float:
-        times = [process.cpu_times() for process in self._tree()]
-        return sum(each.user + each.system for each in times)
-
-    def _memory(self, field: str) -> int:
-        statuses = "".join(Path(f"/proc/{each.pid}/status").read_text() for each in self._tree())
-        return 1024 * sum(map(int, re.findall(rf"^{field}:\s+(\d+) kB", statuses, re.MULTILINE)))
-
-    def _tree(self) -> list[psutil.Process]:
-        return [self.root, *self.root.children(recursive=True)]
+def _tree(root: psutil.Process) -> list[psutil.Process]:
+    return [root, *root.children(recursive=True)]
 
 
 @contextmanager
@@ -77,7 +56,9 @@ def serving(launch: Launch, port: int, log: Path) -> Iterator[RunningServer]:
         )
         try:
             _wait_until_healthy(process, http, started)
-            yield RunningServer(url, time.perf_counter() - started, psutil.Process(process.pid))
+            seconds, root = time.perf_counter() - started, psutil.Process(process.pid)
+            resident = sum(each.memory_info().rss for each in _tree(root))
+            yield RunningServer(url, seconds, resident, root)
         finally:
             _stop(process)
 

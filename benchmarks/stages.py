@@ -15,7 +15,7 @@ import psutil
 import typer
 import uvloop
 
-from benchmarks.launches import headway
+from benchmarks.launches import NO_DRAFTS, headway
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.process import serving
 from headway.bench import workloads
@@ -50,7 +50,7 @@ def main(repeats: Annotated[int, typer.Option(min=1, help="Runs of each load.")]
 @contextmanager
 def _server(*flags: str) -> Iterator[str]:
     port = next(_ports)
-    with serving(headway(MODEL, *flags), port, SCRATCH / f"stages-{port}.log") as server:
+    with serving(headway(MODEL, NO_DRAFTS, *flags), port, SCRATCH / f"stages-{port}.log") as server:
         uvloop.run(workloads.warm_up(BenchClient(server.url).complete))
         yield server.url
 

@@ -1,128 +1,86 @@
 """A report as Markdown. `python -m benchmarks.tables [REPORT.json]` prints one again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Annotated
 
 import typer
 
 from benchmarks.locations import PUBLISHED_REPORT
-from benchmarks.plan import Server
-from benchmarks.report import Report
-from headway.bench import Workload
+from benchmarks.plan import Model, Server
+from benchmarks.report import Comparison, Report, Trial, median_ratio
 from headway.bench.results import Contention, Latency
 
 Row = Sequence[str]
+PEERS = Server.LLAMA_CPP, Server.VLLM
 
 
 def markdown(report: Report) -> str:
     sections = [
-        _machine(report),
-        _throughput(report),
+        *dict.fromkeys(str(comparison.machine) for comparison in report.comparisons),
+        *(_rates(report, model) for model in Model),
         _contention(report),
-        _trials(report),
-        *(f"Failed: {failure}" for failure in report.failures),
     ]
     return "\n\n".join(filter(None, sections))
 
 
-def _machine(report: Report) -> str:
-    machine = report.machine
-    return (
-        f"{machine.cpu}, {machine.cores} cores ({', '.join(machine.vector_extensions)}), "
-        f"on {report.date}. It reads memory at {machine.limits.read_bytes_per_second / 1e9:.1f} "
-        f"GB/s and peaks at {machine.limits.flops / 1e9:.0f} GFLOP/s in fp32."
-    )
+def _rates(report: Report, model: Model) -> str:
+    rows = [row for each in report.comparisons if each.model is model for row in _rate_rows(each)]
+    peers = [title for peer in PEERS for title in (peer.display_name, "lead")]
+    header = [f"{model.display_name}, tokens/s", "Headway", "against its first", *peers]
+    return _table([*header, "of the limit"], rows)
 
 
-def _throughput(report: Report) -> str:
-    servers = report.plan.servers
-    rows = []
-    for workload in report.plan.workloads:
-        rates = {
-            server: trial.tokens_per_second(workload)
-            for server in servers
-            if (trial := report.best(server, workload)) is not None
-        }
-        if not rates:
-            continue
-        ours = rates.get(Server.HEADWAY)
-        peer = max((rates[each] for each in rates if each is not Server.HEADWAY), default=None)
-        limit = report.machine.limits.tokens_per_second(workload)
-        rows.append(
-            [
-                workload,
-                *(_cell(rates.get(server)) for server in servers),
-                _cell(_ratio(ours, peer), "**{:.2f}x**"),
-                _cell(limit),
-                _cell(_ratio(ours, limit), "{:.0%}"),
-            ]
-        )
-    names = [server.display_name for server in servers]
-    return _table(
-        ["tokens/s", *names, "Headway / better peer", "machine's limit", "Headway / limit"], rows
-    )
+def _rate_rows(comparison: Comparison) -> Iterator[Row]:
+    ours = [trial for trial in comparison.trials if trial.server is Server.HEADWAY]
+    for figure in ours[0].rates if ours else ():
+        limits = comparison.limits.get(figure)
+        for trial in ours:
+            rates, is_first = trial.rates[figure], trial is ours[0]
+            row = [figure if is_first else f"with `{trial.settings}`", f"{median(rates):,.1f}"]
+            row.append("" if is_first else f"{median_ratio(rates, ours[0].rates[figure]):.2f}x")
+            for peer in PEERS:
+                row += _peer_cells(rates, comparison.best(peer, figure), figure)
+            yield [*row, f"{median_ratio(rates, limits):.0%}" if limits and is_first else ""]
+
+
+def _peer_cells(rates: list[float], peer: Trial | None, figure: str) -> Row:
+    if peer is None:
+        return "", ""
+    theirs = peer.rates[figure]
+    return f"{median(theirs):,.1f} (`{peer.settings}`)", f"**{median_ratio(rates, theirs):.2f}x**"
 
 
 def _contention(report: Report) -> str:
     columns: dict[str, Callable[[Contention], str]] = {
-        "idle": lambda each: _milliseconds(each.idle),
-        "beside the job": lambda each: _milliseconds(each.beside_job),
+        "idle": lambda each: f"{Latency.median_of(each.idle).total_seconds:.2f} s",
         "slowdown": lambda each: f"{each.slowdown:.2f}x",
+        "95th percentile": lambda each: f"{each.tail_slowdown:.2f}x",
+        "the same, idle": lambda each: f"{each.idle_tail:.2f}x",
         "first token": lambda each: f"{each.first_token_slowdown:.2f}x",
         "urgent requests": lambda each: str(len(each.beside_job)),
         "job alone": lambda each: f"{each.job_alone_seconds:.1f} s",
         "bulk kept": lambda each: f"{each.bulk_kept:.0%}",
     }
     rows = [
-        [_name(trial.server, trial.settings), *(cell(contention) for cell in columns.values())]
-        for trial, contention in report.contentions()
-    ]
-    return _table(["urgent beside bulk", *columns], rows)
-
-
-def _trials(report: Report) -> str:
-    workloads = [each for each in report.plan.workloads if each is not Workload.URGENT_BESIDE_BULK]
-    rows = [
         [
-            _name(trial.server, trial.settings),
-            *(
-                _cell(trial.tokens_per_second(each) if each in trial.results.throughput else None)
-                for each in workloads
-            ),
-            f"{trial.ready_seconds:.1f} s",
-            f"{trial.idle_cores:.1%}",
-            f"{trial.resident_bytes / 1e6:,.0f} MB",
-            f"{trial.peak_resident_bytes / 1e6:,.0f} MB",
-            f"{trial.others_cores:.0%}",
+            f"{comparison.load}: {comparison.model.display_name}",
+            f"{trial.server.display_name}, `{trial.settings}`",
+            *(cell(contention) for cell in columns.values()),
         ]
-        for trial in report.trials
+        for comparison, trial, contention in report.contentions()
     ]
-    costs = ["ready in", "idle CPU", "memory", "peak memory"]
-    return _table(["settings", *workloads, *costs, "other load"], rows)
-
-
-def _name(server: Server, settings: str) -> str:
-    return f"{server.display_name}, `{settings}`"
-
-
-def _milliseconds(latencies: list[Latency]) -> str:
-    return f"{Latency.median_of(latencies).total_seconds * 1e3:,.0f} ms"
-
-
-def _ratio(value: float | None, base: float | None) -> float | None:
-    return None if value is None or base is None else value / base
-
-
-def _cell(value: float | None, template: str = "{:,.1f}") -> str:
-    return "" if value is None else template.format(value)
+    return _table(["urgent beside bulk", "server", *columns], rows)
 
 
 def _table(header: Row, rows: Sequence[Row]) -> str:
+    """Without the columns that are empty."""
     if not rows:
         return ""
     alignment = ["---", *["---:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, alignment, *rows])
+    columns = [each for each in zip(header, alignment, *rows, strict=True) if any(each[2:])]
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
 
 
 def main(

@@ -14,8 +14,8 @@ import httpx
 import typer
 import uvloop
 
-from benchmarks.launches import URGENT, headway, llama_cpp
-from benchmarks.locations import MODEL, SCRATCH
+from benchmarks.launches import headway, llama_cpp
+from benchmarks.locations import LLAMA_CPP, MODEL, SCRATCH
 from benchmarks.process import serving
 from headway.bench import workloads
 from headway.bench.client import PROMPT_TOKEN_IDS, BenchClient
@@ -34,7 +34,7 @@ def main(
     gap: Annotated[float, typer.Option(help="Between chats, in idle chats.")] = workloads.GAP,
 ) -> None:
     SCRATCH.mkdir(parents=True, exist_ok=True)
-    launch = llama_cpp(URGENT, "f16", flags)
+    launch = llama_cpp(LLAMA_CPP / "f16.gguf", "--ctx-size 32768", flags, "--alias", MODEL)
     with serving(launch, ENGINE_PORT, SCRATCH / "upstream-engine.log") as engine:
         uvloop.run(workloads.warm_up(BenchClient(engine.url).complete))
         idle = uvloop.run(_idle(engine.url))

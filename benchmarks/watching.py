@@ -10,7 +10,7 @@ import httpx
 import typer
 import uvloop
 
-from benchmarks.launches import headway
+from benchmarks.launches import NO_DRAFTS, headway
 from benchmarks.locations import MODEL, SCRATCH
 from benchmarks.process import serving
 from headway.bench import workloads
@@ -26,7 +26,7 @@ SCRAPE_SECONDS, DASHBOARD_SECONDS = 5, 1
 def main(repeats: Annotated[int, typer.Option(min=2, help="Pairs of runs.")] = 30) -> None:
     """The runs are short and many, since the effect is smaller than the machine's drift."""
     SCRATCH.mkdir(parents=True, exist_ok=True)
-    with serving(headway(MODEL), 8600, SCRATCH / "watching.log") as server:
+    with serving(headway(MODEL, NO_DRAFTS), 8600, SCRATCH / "watching.log") as server:
         uvloop.run(_measure(server.url, repeats))
 
 

@@ -71,7 +71,7 @@ class ScriptedServer:
                 return Timing(0, TICK, 100 * TICK)
             await self.job_may_end.wait()
             return Timing(0, TICK, 140 * TICK)
-        if not in_second_job:
+        if not in_second_job or self.job_may_end.is_set():
             return Timing(0, TICK, 4 * TICK)
         self.beside_job += 1
         if self.beside_job == 3:
@@ -85,10 +85,10 @@ def test_urgent_requests_come_for_as_long_as_the_job_runs():
     server = ScriptedServer()
     run = asyncio.run(workloads.urgent_beside_bulk(server.complete))
     assert server.requests == {
-        RequestShape(64, 32, priority=0): 5 + 3,
+        RequestShape(64, 32, priority=0): 5 + 3 + 5,
         RequestShape(256, 64, priority=10): 96,
     }
-    assert (len(run.idle), len(run.beside_job)) == (5, 3)
+    assert (len(run.idle), len(run.beside_job)) == (10, 3)
     assert run.slowdown == pytest.approx(6 / 4)
     assert run.first_token_slowdown == pytest.approx(3)
     assert run.bulk_kept == pytest.approx((100 + 3 * 4) / 140)
@@ -127,3 +127,12 @@ def test_figures_are_medians_so_that_one_stall_changes_nothing():
         contention_run(idle=[1], beside_job=[70]),
     ]
     assert Contention(runs=runs).slowdown == 2
+
+
+def test_a_percentile_pools_the_runs_each_against_its_own_idle_time():
+    runs = [
+        contention_run(idle=[1] * 19 + [1.5] * 2, beside_job=[1] * 18),
+        contention_run(idle=[2], beside_job=[2, 6, 8]),
+    ]
+    assert Contention(runs=runs).tail_slowdown == pytest.approx(3)
+    assert Contention(runs=runs).idle_tail == pytest.approx(1.475)

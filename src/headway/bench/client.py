@@ -1,4 +1,4 @@
-"""Sends the benchmark's one kind of request: a streamed, greedy completion of a random prompt.
+"""Sends the benchmark's one kind of request: a streamed, greedy completion of token ids.
 
 The client often shares its cores with the server, and a streamed reply wakes it once a token. A
 general HTTP client would slow the server that it measures, so this one only reads the clock and
@@ -89,18 +89,32 @@ class BenchClient:
 
     async def complete(self, request: RequestShape) -> Timing:
         """Raises `HeadwayError` if the server fails, or does less than was asked."""
+        prompt = self._random.choices(PROMPT_TOKEN_IDS, k=request.prompt_tokens)
+        reply = await self._stream(prompt, request.output_tokens, request.priority, ignore_eos=True)
+        return read_timing(reply, request.prompt_tokens, request.output_tokens)
+
+    async def generate(
+        self, prompt: list[int], max_tokens: int, priority: int = 0
+    ) -> tuple[Timing, int]:
+        """For a real prompt, whose reply may end early. Also returns the reply's tokens."""
+        reply = await self._stream(prompt, max_tokens, priority, ignore_eos=False)
+        timing, usage = _read_stream(reply)
+        return timing, usage.completion_tokens
+
+    async def _stream(
+        self, prompt: list[int], max_tokens: int, priority: int, *, ignore_eos: bool
+    ) -> TimedReply:
         body = {
             "model": await self.model(),
-            "prompt": self._random.choices(PROMPT_TOKEN_IDS, k=request.prompt_tokens),
-            "max_tokens": request.output_tokens,
-            "priority": request.priority,
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "priority": priority,
             "temperature": 0,
-            "ignore_eos": True,
+            "ignore_eos": ignore_eos,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        reply = await self._call("POST", "completions", json.dumps(body).encode())
-        return read_timing(reply, request.prompt_tokens, request.output_tokens)
+        return await self._call("POST", "completions", json.dumps(body).encode())
 
     async def _call(self, method: str, route: str, body: bytes = b"") -> TimedReply:
         url = self._root.join(route)
@@ -247,6 +261,22 @@ def _read_first_model(reply: TimedReply) -> str:
 
 def read_timing(reply: TimedReply, prompt_tokens: int, output_tokens: int) -> Timing:
     """Raises `HeadwayError` unless the stream's usage shows that all of the work was done."""
+    timing, usage = _read_stream(reply)
+    # A server may put a start token before the prompt. That is more work, so it is allowed.
+    if usage.prompt_tokens < prompt_tokens:
+        raise HeadwayError(
+            f"sent {prompt_tokens} prompt tokens, but the server counted {usage.prompt_tokens}; "
+            "is its context too short?"
+        )
+    if usage.completion_tokens != output_tokens:
+        raise HeadwayError(
+            f"asked for {output_tokens} tokens and got {usage.completion_tokens}; "
+            "the server must honour max_tokens and ignore_eos"
+        )
+    return timing
+
+
+def _read_stream(reply: TimedReply) -> tuple[Timing, _TokenCounts]:
     arrivals: list[float] = []
     usage: _TokenCounts | None = None
     for arrived, event in _events(reply.pieces):
@@ -262,18 +292,7 @@ def read_timing(reply: TimedReply, prompt_tokens: int, output_tokens: int) -> Ti
             "the stream ended without usage: it was cut short, or the server ignores "
             "stream_options.include_usage"
         )
-    # A server may put a start token before the prompt. That is more work, so it is allowed.
-    if usage.prompt_tokens < prompt_tokens:
-        raise HeadwayError(
-            f"sent {prompt_tokens} prompt tokens, but the server counted {usage.prompt_tokens}; "
-            "is its context too short?"
-        )
-    if usage.completion_tokens != output_tokens:
-        raise HeadwayError(
-            f"asked for {output_tokens} tokens and got {usage.completion_tokens}; "
-            "the server must honour max_tokens and ignore_eos"
-        )
-    return Timing(reply.sent, arrivals[0], arrivals[-1])
+    return Timing(reply.sent, arrivals[0], arrivals[-1]), usage
 
 
 def _read_error(reply: TimedReply) -> str:

@@ -2,6 +2,7 @@
 
 from statistics import median
 
+import numpy as np
 from pydantic import BaseModel, Field, computed_field
 from rich.table import Column, Table
 from rich.text import Text
@@ -48,6 +49,10 @@ class ContentionRun(BaseModel):
     def slowdown(self) -> float:
         return Latency.median_of(self.beside_job).total_seconds / self._idle.total_seconds
 
+    def relative(self, latencies: list[Latency]) -> list[float]:
+        """Each one's total time, as a multiple of the median when idle."""
+        return [each.total_seconds / self._idle.total_seconds for each in latencies]
+
     @property
     def first_token_slowdown(self) -> float:
         beside_job = Latency.median_of(self.beside_job)
@@ -76,6 +81,18 @@ class Contention(BaseModel):
 
     @computed_field
     @property
+    def tail_slowdown(self) -> float:
+        """The 95th percentile of the urgent requests beside the job, over all runs."""
+        return _tail([ratio for run in self.runs for ratio in run.relative(run.beside_job)])
+
+    @computed_field
+    @property
+    def idle_tail(self) -> float:
+        """The same of the idle ones: how much of `tail_slowdown` is the machine's own noise."""
+        return _tail([ratio for run in self.runs for ratio in run.relative(run.idle)])
+
+    @computed_field
+    @property
     def first_token_slowdown(self) -> float:
         return median(run.first_token_slowdown for run in self.runs)
 
@@ -96,6 +113,10 @@ class Contention(BaseModel):
     @property
     def beside_job(self) -> list[Latency]:
         return [latency for run in self.runs for latency in run.beside_job]
+
+
+def _tail(values: list[float]) -> float:
+    return float(np.percentile(values, 95))
 
 
 class ServerResults(BaseModel):
@@ -129,6 +150,8 @@ def _add_contention(table: Table, contention: Contention) -> None:
     job_alone = f"job alone: {contention.job_alone_seconds:,.1f} s"
     table.add_section()
     table.add_row(Workload.URGENT_BESIDE_BULK, "total time", f"{contention.slowdown:.2f}x", total)
+    idle_tail = f"when idle: {contention.idle_tail:.2f}x"
+    table.add_row("", "95th percentile", f"{contention.tail_slowdown:.2f}x", idle_tail)
     table.add_row("", "first token", f"{contention.first_token_slowdown:.2f}x", first_token)
     table.add_row("", "bulk kept", f"{contention.bulk_kept:.0%}", job_alone)
 

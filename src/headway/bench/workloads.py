@@ -75,15 +75,18 @@ async def prefill(complete: Complete) -> float:
 
 
 async def urgent_beside_bulk(complete: Complete) -> ContentionRun:
-    """Times urgent requests alone, then a bulk job alone, then the two together."""
+    """Times a bulk job alone, and then beside urgent requests.
+
+    Those are timed alone just before and just after, so that drift in the machine cancels.
+    """
+    job_alone_seconds = await _job(complete)
     idle = await _urgent_alone(complete)
     idle_seconds = Latency.median_of(idle).total_seconds
-    job_alone_seconds = await _job(complete)
     async with _task_group() as group:
         job = group.create_task(_job(complete))
         beside_job = await _urgent_until(job, complete, idle_seconds)
     return ContentionRun(
-        idle=idle,
+        idle=idle + await _urgent_alone(complete),
         beside_job=beside_job,
         job_alone_seconds=job_alone_seconds,
         job_beside_urgent_seconds=job.result(),
