@@ -4,7 +4,8 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -57,16 +58,34 @@ def quantised_file(
     """
     file = LLAMA_CPP / f"{Path(model).name}-{kind}.gguf"
     if not file.exists():
-        install(Server.LLAMA_CPP)
-        with tempfile.TemporaryDirectory(dir=LLAMA_CPP) as scratch:
-            whole, quantised = Path(scratch, "whole.gguf"), Path(scratch, "quantised.gguf")
-            if write:
-                write(Path(scratch))
-            folder = scratch if write else snapshot_download(model, allow_patterns=MODEL_FILES)
-            _convert(folder, "bf16", whole, *flags)
-            _run(LLAMA_CPP / "build" / "bin" / "llama-quantize", whole, quantised, kind)
+        with unquantised_file(model, write, *flags) as whole:
+            quantised = whole.with_name("quantised.gguf")
+            _run(llama_tool("llama-quantize"), whole, quantised, kind)
             quantised.rename(file)
     return file
+
+
+@contextmanager
+def unquantised_file(
+    model: str, write: Callable[[Path], None] | None = None, *flags: str
+) -> Iterator[Path]:
+    """A temporary GGUF file in BF16. The arguments are those of `quantised_file`."""
+    install(Server.LLAMA_CPP)
+    with tempfile.TemporaryDirectory(dir=LLAMA_CPP) as scratch:
+        if write:
+            write(Path(scratch))
+        folder = scratch if write else snapshot_download(model, allow_patterns=MODEL_FILES)
+        _convert(folder, "bf16", whole := Path(scratch, "whole.gguf"), *flags)
+        yield whole
+
+
+def llama_tool(name: str) -> Path:
+    """One of llama.cpp's programs, which is built when it is first needed."""
+    install(Server.LLAMA_CPP)
+    build = LLAMA_CPP / "build"
+    if not (build / "bin" / name).exists():
+        _run("cmake", "--build", build, "--target", name, "-j", str(usable_cores()))
+    return build / "bin" / name
 
 
 def _once(folder: Path, steps: Callable[[Path], None]) -> None:
