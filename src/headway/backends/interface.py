@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,17 @@ class Scoring:
     """How many of the likeliest tokens to report beside each target."""
 
 
+class DraftRequest(NamedTuple):
+    """Asks the model's draft head to guess the tokens that follow a sequence's new ones."""
+
+    most: int
+    """The sequence's `pages` must cover this many positions past its rows."""
+    min_probability: float
+    """The head stops once the product of its drafts' probabilities is below this."""
+    num_tokens: int
+    """The head need score only the ids below this."""
+
+
 @dataclass(slots=True)
 class ForwardBatch:
     """The rows of one step, grouped by sequence. A row is one token at one position.
@@ -72,9 +83,8 @@ class ForwardBatch:
     last row always has one. Other rows have one for a snapshot, or if a draft follows them."""
     trimmed_slots: Sequence[int] = ()
     """Free slots, in ascending order, whose memory the backend gives back to the system."""
-    wanted_drafts: Indices | None = None
-    """(sequences,) How many tokens the model's draft head is to guess after each one's new tokens.
-    None unless the capacity has `max_head_drafts`."""
+    draft_requests: Sequence[DraftRequest | None] = ()
+    """(sequences,) or empty. Only for a backend that `has_draft_head`."""
 
     @staticmethod
     def trimming(slots: Sequence[int]) -> "ForwardBatch":
@@ -108,7 +118,7 @@ class ForwardBatch:
             None if self.window_pages is None else self.window_pages[kept],
             None if self.read_slots is None else self.read_slots[kept],
             None if self.write_slots is None else self.write_slots[rows],
-            wanted_drafts=None if self.wanted_drafts is None else self.wanted_drafts[kept],
+            draft_requests=self.draft_requests and [self.draft_requests[i] for i in sequences],
         )
 
 
@@ -125,7 +135,7 @@ class SequenceOutput:
     so that a draft that is rejected anyway cannot fail its request."""
     drafts: list[int] = field(default_factory=list)
     """The draft head's guess at what follows the first of `tokens` that differs from the step's own
-    drafts, or else the last. It has at most `wanted_drafts` tokens."""
+    drafts, or else the last. It answers the sequence's `DraftRequest`."""
     draft_probabilities: list[float] = field(default_factory=list)
     """One for each of `drafts`, by the head's own distribution."""
 
@@ -159,6 +169,14 @@ class ForwardPass(Protocol):
 
     def activations(self) -> Activations:
         """Called in place of `results` if the backend lacks the model's last layer."""
+
+
+@runtime_checkable
+class DraftingPass(Protocol):
+    """A `ForwardPass` of a backend that `has_draft_head`."""
+
+    def draft(self, results: Sequence[SequenceOutput], pause: Pause | None) -> None:
+        """Adds drafts to the pass's `results`, and stops for good once the pause is due."""
 
 
 class ModelBackend(Protocol):

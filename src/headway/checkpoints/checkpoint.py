@@ -1,5 +1,6 @@
 """Finds a model's files from its name or path, and opens those of a language model."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ from headway.models.families import decoder_family
 from headway.models.family import Family, HFConfig
 from headway.models.parsing import NotBuiltIn
 from headway.models.spec import ModelSpec
+
+logger = logging.getLogger("headway.llm.loading")
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*(:.+)?)?", re.ASCII)
 
@@ -115,12 +118,23 @@ class Checkpoint(ModelMetadata):
             # Last, so that a model that will be refused costs no long download.
             weights = Weights(files, spec, layers)
         return Checkpoint(
-            **vars(metadata), spec=spec.stage(layers), weights=weights, is_gguf=bool(source.gguf)
+            **vars(metadata), spec=weights.stage, weights=weights, is_gguf=bool(source.gguf)
         )
 
     def as_int8(self) -> "Checkpoint":
         """A checkpoint that is quantised already stays as it is."""
         return self if self.weights.is_quantised else replace(self, weights=self.weights.as_int8())
+
+    def with_draft_head(self) -> "Checkpoint":
+        """Adds the model's draft head, if the files have one. The model needs none, so one that
+        cannot be loaded costs only a warning."""
+        try:
+            weights = self.weights.with_draft_head()
+        except (CheckpointError, OSError) as error:
+            cause = " ".join(str(error).split())
+            logger.warning("%s runs without its draft head: %s", self.name, cause)
+            return self
+        return replace(self, spec=weights.stage, weights=weights)
 
 
 def find_unsupported_feature(model: str | os.PathLike[str]) -> str | None:

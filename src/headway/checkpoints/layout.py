@@ -13,7 +13,7 @@ from headway.checkpoints.tensors import Rows
 from headway.models.blocks.attention import Attention
 from headway.models.blocks.basic import SensitiveShape, Shapes, TableShape
 from headway.models.family import Place, Places, rope_order
-from headway.models.spec import LayerSpec
+from headway.models.spec import DraftHead, LayerSpec
 
 Shape = tuple[int, ...]
 
@@ -167,6 +167,19 @@ class Layout:
                 place = replace(place, order=lambda attention: rope_order(0, attention.head_dim))
             tensors.append(_Tensor(name, shape, block, place))
         return self._locate(tensors)
+
+    def locate_draft_head(self, index: int, head: DraftHead) -> tuple[Locations, Locations]:
+        """The head's own tensors, and its layer's. `index` is the number of the model's layers."""
+        own = {
+            key: str(name).format(index)
+            for key, name in self.places.items()
+            if key.startswith("draft_head.")
+        }
+        layout = replace(self, places={**self.places, **own, "layer": own["draft_head.layer"]})
+        return (
+            layout.locate_part("draft_head", head, head.tensors(head.hidden_size)),
+            layout.locate_layer(index, head.layer, head.hidden_size),
+        )
 
     def _choose(self, name: str, block: Any, prefix: str) -> Place:
         """The first alternative that is stored, with its whole name."""

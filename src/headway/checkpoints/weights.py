@@ -46,11 +46,15 @@ class Weights:
     """The weights of one stage of a model, or of all of it.
 
     Tensors are checked on construction, and none is held: each call reads new arrays, which the
-    caller owns. The quirks of the file format are undone, so a backend sees one layout.
+    caller owns. The quirks of the file format are undone, so a backend sees one layout. A draft
+    head is left out until `with_draft_head`.
     """
 
     def __init__(self, files: TensorFiles, model: ModelSpec, layers: range) -> None:
-        self.model, self._stage, self._files = model, model.stage(layers), files
+        self._stated_draft_head, model = model.draft_head, replace(model, draft_head=None)
+        self.model, self.stage, self._files = model, model.stage(layers), files
+        self._layer_range = layers
+        self._draft_head: tuple[Locations, ...] = ()  # its own tensors, and then its layer's
         layout, width = files.layout(), model.hidden_size
         self._ends = {  # the blocks before and after the layers
             part: layout.locate_part(part, block, block.tensors(width))
@@ -61,14 +65,12 @@ class Weights:
             layout.locate_layer(index, layer, width) for index, layer in enumerate(model.layers)
         ]
         self._layers = self._model_layers[layers.start : layers.stop]
-        if model.head and (self._stage.embedding or self._stage.head):
+        if model.head and (self.stage.embedding or self.stage.head):
             self._tie_embeddings()
 
-        own_ends = [block for part, block in self._ends.items() if getattr(self._stage, part)]
+        own_ends = [block for part, block in self._ends.items() if getattr(self.stage, part)]
         self._blocks = [*own_ends, *self._layers]
-        known = _stored_shapes([*self._ends.values(), *self._model_layers])
-        self._stored = files.check(_stored_shapes(self._blocks), known)
-        self._check_matrices()
+        self._check()
 
         matrices = (location for _, location in _items(self._blocks) if location.may_round)
         types = {tensor.dtype for location in matrices for tensor in self._tensors(location)}
@@ -83,6 +85,24 @@ class Weights:
         rounded = copy.copy(self)
         rounded.is_int8 = rounded.is_quantised = True
         return rounded
+
+    def with_draft_head(self) -> "Weights":
+        """These weights, and the model's draft head if the files have one.
+
+        Only the last stage checks and downloads its tensors, and so may raise `CheckpointError`.
+        """
+        if not (head := self._stated_draft_head):
+            return self
+        layout, weights = self._files.layout(), copy.copy(self)
+        weights._draft_head = layout.locate_draft_head(len(self.model.layers), head)
+        if not any(name in layout.stored for name in _stored_shapes(weights._draft_head)):
+            return self
+        weights.model = replace(self.model, draft_head=head)
+        weights.stage = weights.model.stage(self._layer_range)
+        if weights.stage.draft_head:
+            weights._blocks = [*self._blocks, self._ends["embedding"], *weights._draft_head]
+            weights._check()
+        return weights
 
     @property
     def nbytes(self) -> int:
@@ -100,8 +120,10 @@ class Weights:
 
     @property
     def head_nbytes(self) -> int:
-        """With its norm, and also if it is tied to the embedding."""
-        return self._nbytes(self._ends.get(part, {}) for part in ("final_norm", "head"))
+        """What the last stage holds beside its layers: the head with its norm, also if it is tied
+        to the embedding, and any draft head with the embedding that it reads."""
+        parts = ["final_norm", "head", *["embedding"] * bool(self._draft_head)]
+        return self._nbytes([*(self._ends.get(part, {}) for part in parts), *self._draft_head])
 
     def embedding(self) -> Tensors:
         return self._read_all(self._ends["embedding"])
@@ -116,7 +138,7 @@ class Weights:
     def head(self) -> Stored | None:
         """None if this stage's token embedding serves as the head too."""
         head = self._ends["head"]
-        if self._stage.embedding and head["weight"].names == self._tokens.names:
+        if self.stage.embedding and head["weight"].names == self._tokens.names:
             return None
         matrix: Stored = self._read("weight", head["weight"])
         return matrix
@@ -124,17 +146,24 @@ class Weights:
     def classifier(self) -> Tensors:
         return self._read_all(self._ends["classifier"])
 
+    def draft_head(self) -> tuple[Tensors, Tensors]:
+        """Its own tensors, and its layer's."""
+        own, layer = map(self._read_all, self._draft_head)
+        return own, layer
+
     @property
     def _tokens(self) -> Location:
         return self._ends["embedding"]["tokens.weight"]
 
     def _tie_embeddings(self) -> None:
         tokens, logits = self._tokens, self._ends["head"]["weight"]
-        first, last = self._files.embedding_and_head(tokens.names[0], logits.names[0], self._stage)
+        first, last = self._files.embedding_and_head(tokens.names[0], logits.names[0], self.stage)
         self._ends["embedding"]["tokens.weight"] = replace(tokens, names=(first,))
         self._ends["head"]["weight"] = replace(logits, names=(last,))
 
-    def _check_matrices(self) -> None:
+    def _check(self) -> None:
+        known = _stored_shapes([*self._ends.values(), *self._model_layers, *self._draft_head])
+        self._stored = self._files.check(_stored_shapes(self._blocks), known)
         for _, location in _items(self._blocks):
             name, tensors = location.names[0], self._tensors(location)
             if location.place.transposed and tensors[0].dtype not in DTYPES:

@@ -18,6 +18,7 @@ from headway.engine.devices import NEEDS_EXTRA, check_device, place
 from headway.engine.input_processor import InputProcessor
 from headway.engine.options import EngineOptions
 from headway.engine.pipeline import LocalPipeline, Pipeline, Stage
+from headway.engine.speculation.draft_head import HeadDrafter
 from headway.engine.speculation.speculator import Speculator
 from headway.exceptions import CheckpointError, EngineError, InvalidRequest, OutOfMemoryError
 from headway.scheduling.tokens.limits import BackendCapacity
@@ -76,7 +77,7 @@ def load_stage(
         logger.warning("%s is quantised already, so it runs as it is.", checkpoint.name)
     checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
     wanted = replace(backend_options(checkpoint, options), capacity=capacity)
-    create = partial(_create_backend, checkpoint, wanted)
+    create = partial(_create_backend, checkpoint, wanted, drafts=options.speculation != "off")
     backend, device = place(create, options.device, is_quantised=checkpoint.weights.is_quantised)
     return Stage(backend, turn_on(device), is_last=is_last)
 
@@ -113,10 +114,7 @@ def assemble(metadata: ModelMetadata, options: EngineOptions, pipeline: Pipeline
             "tokens; lower it, or raise kv_cache_memory"
         )
     max_model_len = min(options.max_model_len or metadata.max_len, cache_tokens)
-    speculator = None
-    if options.speculates(pipeline.capacity):
-        head_drafts = pipeline.capacity.max_head_drafts
-        speculator = Speculator(metadata.tokenizer.num_tokens, max_head_drafts=head_drafts)
+    speculates = options.speculates(pipeline.capacity)
     cost = calibrate(
         pipeline,
         max_model_len=max_model_len,
@@ -124,6 +122,8 @@ def assemble(metadata: ModelMetadata, options: EngineOptions, pipeline: Pipeline
         vocab_size=metadata.vocab_size,
     )
     scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
+    head = HeadDrafter(scheduler.cache) if pipeline.capacity.has_draft_head else None
+    speculator = Speculator(metadata.tokenizer.num_tokens, head=head) if speculates else None
     return LoadedModel(
         InputProcessor(metadata, max_model_len, needs_hints=bool(scheduler.cache.bounded)),
         EngineCore(pipeline, scheduler, metadata.tokenizer, speculator),
@@ -156,11 +156,13 @@ def _load_with_transformers(
     return loaded
 
 
-def _create_backend(checkpoint: Checkpoint, options: BackendOptions, device: str) -> ModelBackend:
+def _create_backend(
+    checkpoint: Checkpoint, options: BackendOptions, device: str, *, drafts: bool
+) -> ModelBackend:
     if device == "cpu":
         from headway.backends.cpu import CpuBackend
 
-        return CpuBackend(checkpoint, options)
+        return CpuBackend(checkpoint.with_draft_head() if drafts else checkpoint, options)
     from headway.backends.torch.blocks import KernelError
 
     try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from headway.backends.interface import (
+    DraftingPass,
     ForwardBatch,
     ForwardPass,
     Indices,
@@ -40,7 +41,7 @@ class StepOutput(NamedTuple):
     seconds: float
     was_paused: bool
     draft_seconds: float = 0.0
-    """The part of `seconds` that a draft head took for `wanted_drafts`."""
+    """What the draft head took for the batch's `draft_requests`. Not a part of `seconds`."""
 
 
 class Stage:
@@ -98,8 +99,14 @@ class Stage:
         if results is None:
             step.batch.hidden = forward.activations()
             return step
+        draft_seconds = 0.0
+        if any(step.batch.draft_requests):
+            assert isinstance(forward, DraftingPass)
+            started = time.perf_counter()
+            forward.draft(results, pause)
+            draft_seconds = time.perf_counter() - started
         by_index = dict(zip(step.indices, results, strict=True))
-        return StepOutput(step.step_id, by_index, step.seconds, step.was_paused)
+        return StepOutput(step.step_id, by_index, step.seconds, step.was_paused, draft_seconds)
 
 
 class Pipeline(Protocol):

@@ -137,8 +137,9 @@ def rope_order(plain: int, turned: int) -> list[int]:
 def _as_language_model(name: str) -> str:
     """A multimodal checkpoint nests its language model, before or after "model.". Some releases of
     transformers nest it again when they save a fine-tune. A model that was saved without its head,
-    as embedders are, lacks the prefix."""
+    as embedders are, lacks the prefix. A draft head may have it or not."""
     name = re.sub(r"^(model\.)?(language_model\.)+", r"\1", name)
+    name = re.sub(r"^model\.mtp\.", "mtp.", name)
     return "model." * name.startswith(("embed_tokens.", "layers.", "norm.")) + name
 
 
@@ -152,7 +153,8 @@ class Family:
     """By the names that the blocks give them. A key is one tensor, such as "mixer.sinks", or a
     module, such as "mixer.q", whose names then lack ".weight" and ".bias". A key that starts with a
     block's class, such as "DeltaRule.o", is for only those blocks. "layer" is the prefix of a
-    layer's names, with {} for its index."""
+    layer's names, with {} for its index. "draft_head.layer" is that of a draft head's layer, and in
+    all of a draft head's names {} stands for the number of the model's layers."""
     gguf: type[GgufConfig] | None = None
     is_encoder: bool = False
     """Whether it only embeds or scores texts. Such checkpoints often carry heads for other tasks,

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from headway.models.blocks.attention import Attention, LatentAttention, SlidingAttention
-from headway.models.blocks.basic import Norm, Shapes, TableShape, linear, part
+from headway.models.blocks.basic import Norm, RMSNorm, Shapes, TableShape, linear, part
 from headway.models.blocks.feed_forward import Dense, DenseAndExperts, Experts
 from headway.models.blocks.per_layer import PerLayerEmbedding, PerLayerInput
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
@@ -121,6 +121,36 @@ class Classifier:
         return linear("dense", width, width, bias=True) | linear("out", 1, width, bias=True)
 
 
+@dataclass(frozen=True)
+class DraftHead:
+    """Multi-token prediction: one more layer, which guesses the token after the model's own.
+
+    With h[p] the model's output after its final norm, and h[-1] zero, position p computes
+
+        g[p] = final_norm(layer(input([token_norm(embedding[p]), hidden_norm(h[p - 1])])))
+
+    and the model's `LMHead` turns g[p] into a guess at token p + 1. For the next guess, g[p] stands
+    in for h[p]. The model must have an RMS norm as its final norm, and a plain `Embedding`.
+    """
+
+    hidden_size: int
+    layer: LayerSpec
+    norm: RMSNorm
+    """The kind of all three norms."""
+
+    @property
+    def state(self) -> RecurrentState:
+        """Beside its layer's state: h of the sequence's last position."""
+        return RecurrentState(self.hidden_size)
+
+    def tensors(self, width: int) -> Shapes:
+        """Without its layer's."""
+        shapes = linear("input", width, 2 * width)
+        for name in ("token_norm", "hidden_norm", "final_norm"):
+            shapes |= part(name, self.norm, width)
+        return shapes
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """A model, or one pipeline stage of it, as backends run it. Parts that it lacks are None."""
@@ -134,6 +164,7 @@ class ModelSpec:
     final_norm: Norm | StreamMix | None = None
     head: LMHead | None = None
     classifier: Classifier | None = None
+    draft_head: DraftHead | None = None
     received_values: int = 0
     """In a stage after the first, the size of the per-layer vectors that come with each row."""
 
@@ -149,6 +180,12 @@ class ModelSpec:
         if self.embedding and (per_layer := self.embedding.per_layer):
             return per_layer.layers * per_layer.size
         return self.received_values
+
+    @property
+    def stateful_parts(self) -> tuple[LayerSpec | DraftHead, ...]:
+        """All that have a `state`."""
+        head = self.draft_head
+        return (*self.layers, head.layer, head) if head else self.layers
 
     @property
     def cuts(self) -> list[int]:
@@ -167,10 +204,11 @@ class ModelSpec:
         return max(layer.matrix_values(self.hidden_size) for layer in self.layers)
 
     def stage(self, layers: range) -> "ModelSpec":
-        """The part of the model that a pipeline stage with these layers runs."""
+        """The part of the model that a pipeline stage with these layers runs. The last stage keeps
+        the embedding if a draft head needs it."""
         stage = replace(self, layers=self.layers[layers.start : layers.stop])
-        if layers.start > 0:
-            stage = replace(stage, embedding=None, received_values=self.per_layer_values)
         if layers.stop < len(self.layers):
-            stage = replace(stage, final_norm=None, head=None, classifier=None)
+            stage = replace(stage, final_norm=None, head=None, classifier=None, draft_head=None)
+        if layers.start > 0 and not stage.draft_head:
+            stage = replace(stage, embedding=None, received_values=self.per_layer_values)
         return stage

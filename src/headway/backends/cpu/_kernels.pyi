@@ -43,8 +43,13 @@ class Transformer:
         per_layer_values: int = 0,
         per_layer_embedding: dict[str, Any] | None = None,
         stateless_tail: int = 0,
+        input: dict[str, Any] | None = None,
+        threads_of: Transformer | None = None,
     ) -> Transformer:
-        """`stateless_tail` counts the last layers that keep no state. They skip unread rows."""
+        """`stateless_tail` counts the last layers that keep no state. They skip unread rows.
+
+        `input` is a draft head's matrix, which makes the stream from a row's other columns.
+        """
 
     def run(
         self,
@@ -68,7 +73,11 @@ class Transformer:
         only those rows, at the front.
         """
 
-    def logits(self, out: NDArray[np.float32], hidden: NDArray[np.float32], /) -> None: ...
+    def logits(
+        self, out: NDArray[np.float32], hidden: NDArray[np.float32], num_tokens: int = ..., /
+    ) -> None:
+        """With `num_tokens`, writes only the panels that hold the ids below it."""
+
     def sample(
         self,
         tokens: NDArray[np.int32],

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import variants
 from headway.backends.cpu.blocks.recurrent import trim_slots
+from headway.backends.cpu.draft_head import CpuDraftHead
 from headway.backends.cpu.memory import (
     allocate_cache,
     explained_refusals,
@@ -24,6 +25,7 @@ from headway.backends.interface import (
     ForwardBatch,
     Pause,
     SequenceOutput,
+    is_due,
 )
 from headway.checkpoints import Checkpoint
 from headway.device.machine import available_memory, usable_cores
@@ -51,7 +53,8 @@ class CpuBackend:
         spec, weights = checkpoint.spec, checkpoint.weights
         self.description = describe(variant, threads, int8=weights.is_int8)
         memory = {"weights": weights.nbytes, "available": available_memory()}
-        self.capacity = capacity = plan_capacity(spec, options, **memory)
+        capacity = plan_capacity(spec, options, **memory)
+        self.capacity = replace(capacity, has_draft_head=spec.draft_head is not None)
         with explained_refusals():
             caches = _allocate_caches(spec, capacity)
             self._slots = [
@@ -70,21 +73,25 @@ class CpuBackend:
             )
             kernels = self._model.kernels
             self._sampler = CpuSampler(kernels, options, spec.vocab_size) if spec.head else None
-        require_scratch(spec, capacity, scratch=kernels.scratch_bytes(), **memory)
+            scratch, self._draft_head = kernels.scratch_bytes(), None
+            if spec.draft_head:
+                self._draft_head = CpuDraftHead(self._model, weights, options, capacity)
+                scratch += self._draft_head.kernels.scratch_bytes()
+        require_scratch(spec, capacity, scratch=scratch, **memory)
 
     def begin(self, batch: ForwardBatch) -> "CpuPass":
         model = self._model
         hidden = np.zeros((len(batch.tokens), model.columns), np.float32)
-        layers = range(len(model.spec.layers))
+        layers, draft_head = range(len(model.spec.layers)), self._draft_head
         if batch.trimmed_slots:
             for slots in self._slots:
                 trim_slots(slots, batch.trimmed_slots)
-            layers = range(0)
+            layers, draft_head = range(0), None
         elif batch.hidden is None:
             model.embed(hidden, batch.tokens)
         else:
             hidden[:, : batch.hidden.shape[1]] = batch.hidden
-        return CpuPass(model, self._sampler, replace(batch, hidden=hidden), layers)
+        return CpuPass(model, self._sampler, draft_head, replace(batch, hidden=hidden), layers)
 
 
 def _allocate_caches(spec: ModelSpec, capacity: BackendCapacity) -> list[NDArray[Any]]:
@@ -100,23 +107,36 @@ def _allocate_caches(spec: ModelSpec, capacity: BackendCapacity) -> list[NDArray
 class CpuPass:
     model: CpuModel
     sampler: CpuSampler | None  # None in a stage before the last
+    draft_head: CpuDraftHead | None
     batch: ForwardBatch  # the layers work on its `hidden` in place
     layers: range  # those still to run
 
     def advance(self, pause: Pause | None) -> bool:
-        if not self.layers:
-            return True
-        outputs = output_rows(self.batch) if self.sampler else None
-        reached = self.model.run(self.activations(), self.batch, outputs, self.layers, pause)
-        self.layers = range(reached, self.layers.stop)
-        return not self.layers
+        batch, hidden = self.batch, self.activations()
+        if self.layers:
+            # A draft head reads every row's output, so the last layer can drop none.
+            outputs = output_rows(batch) if self.sampler and not self.draft_head else None
+            reached = self.model.run(hidden, batch, outputs, self.layers, pause)
+            self.layers = range(reached, self.layers.stop)
+        if self.layers or (self.draft_head and is_due(pause)):
+            return False
+        if self.draft_head:
+            self.draft_head.store(batch, hidden)
+        return True
 
     def keep(self, sequences: Sequence[int]) -> None:
         self.batch = self.batch.only(sequences)
 
     def results(self) -> list[SequenceOutput]:
         assert self.sampler
-        return self.sampler.sample(self.batch, self.activations())
+        hidden = self.activations()
+        if self.draft_head:
+            hidden = hidden[output_rows(self.batch)]
+        return self.sampler.sample(self.batch, hidden)
+
+    def draft(self, results: Sequence[SequenceOutput], pause: Pause | None) -> None:
+        assert self.draft_head
+        self.draft_head.draft(self.batch, self.activations(), results, pause)
 
     def activations(self) -> Activations:
         assert self.batch.hidden is not None

@@ -12,7 +12,7 @@ from headway.backends.cpu.blocks.recurrent import allocate_slots
 from headway.backends.interface import BackendOptions, asked_pages, require_memory, useful_pages
 from headway.exceptions import OutOfMemoryError
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
-from headway.models.spec import LayerSpec, Mixer, ModelSpec
+from headway.models.spec import DraftHead, LayerSpec, Mixer, ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.state import (
     CacheLayout,
@@ -34,7 +34,7 @@ MAX_STEP_ROWS = 512
 """Past this a step is no more efficient, only longer."""
 
 
-def cache_layout(layers: Iterable[LayerSpec]) -> CacheLayout:
+def cache_layout(layers: Iterable[LayerSpec | DraftHead]) -> CacheLayout:
     return CacheLayout.of((layer.state for layer in layers), PAGE_SIZE, kv_itemsize=2)
 
 
@@ -42,7 +42,7 @@ def plan_capacity(
     spec: ModelSpec, options: BackendOptions, *, weights: int, available: int
 ) -> BackendCapacity:
     """Picks a budget for the cache and divides it. `weights` and `available` are in bytes."""
-    layout = cache_layout(spec.layers)
+    layout = cache_layout(spec.stateful_parts)
     advice = "use int8 or a smaller GGUF file, or split it over machines with stages"
     require_memory(weights + WORKING_MEMORY + layout.bytes_for(1), available, advice)
     left = available - weights - WORKING_MEMORY
@@ -61,7 +61,7 @@ def require_scratch(
 ) -> None:
     """Checks a plan again once the kernels have measured their scratch. Wide layers, many rows and
     long contexts need several times what the plan set aside."""
-    cache = cache_layout(spec.layers).bytes_of(capacity)
+    cache = cache_layout(spec.stateful_parts).bytes_of(capacity)
     advice = "or lower kv_cache_memory, max_num_seqs or max_model_len"
     require_memory(weights + cache + scratch + WORKING_MEMORY // 2, available, advice)
 

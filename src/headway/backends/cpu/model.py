@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, assert_never
 
@@ -23,7 +24,7 @@ from headway.checkpoints.weights import Tensors, Weights
 from headway.models.blocks.attention import Attention, LatentAttention
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
 from headway.models.blocks.streams import StreamMix
-from headway.models.spec import Embedding, LMHead, Mixer, ModelSpec
+from headway.models.spec import Embedding, LayerSpec, LMHead, Mixer, ModelSpec
 
 
 def describe(variant: str, threads: int, *, int8: bool) -> str:
@@ -69,22 +70,44 @@ class CpuModel:
         if spec.head:
             head = self._pack_head(spec.head, weights.final_norm())
             head["weight"] = own_head or self._tokens
-        self.kernels = Transformer(
+        self._head = head
+        self._new_kernels = partial(
+            Transformer,
             variant,
             threads=threads,
             max_rows=max_rows,
             max_context=max_context,
-            one_span=one_span,
             hidden_size=spec.hidden_size,
+        )
+        self.kernels = self._new_kernels(
+            one_span=one_span,
             streams=spec.streams,
             per_layer_values=spec.per_layer_values,
             **embedding,
             layers=tuple(
-                self._pack_layer(index, weights.layer(index), caches[index])
-                for index in range(len(spec.layers))
+                self._pack_layer(index, layer, weights.layer(index), caches[index])
+                for index, layer in enumerate(spec.layers)
             ),
             stateless_tail=len(list(takewhile(lambda x: x.shares_kv, reversed(spec.layers)))),
             head=head,
+        )
+
+    def draft_kernels(self, own: Tensors, layer: Tensors, cache: NDArray[Any]) -> Transformer:
+        """The draft head as a model of one layer, on this model's threads and output matrix. A row
+        has its stream, and then the two vectors that the head's input matrix takes."""
+        assert self.spec.draft_head
+        assert self._head
+        head, packer = self.spec.draft_head, self._block_packer(own)
+        if self.width > head.hidden_size:  # each of the two vectors is padded
+            halves = np.hsplit(floats(own["input.weight"]), 2)
+            own["input.weight"] = np.hstack([padded(x, len(x), self.width) for x in halves])
+        return self._new_kernels(
+            threads_of=self.kernels,
+            per_layer_values=2 * self.width,
+            input=packer.linear(2 * self.width, "input"),
+            embedding_norm=None,
+            layers=(self._pack_layer(len(self.spec.layers), head.layer, layer, cache),),
+            head=self._head | {"norm": packer.norm(head.norm, "final_norm")},
         )
 
     def embed(
@@ -165,8 +188,10 @@ class CpuModel:
             return packed | {"mix": pack_stream_mix(norm, packer)}
         return packed | {"norm": packer.norm(norm, "")}
 
-    def _pack_layer(self, index: int, tensors: Tensors, cache: NDArray[Any]) -> Packed:
-        layer, packer = self.spec.layers[index], self._block_packer(tensors)
+    def _pack_layer(
+        self, index: int, layer: LayerSpec, tensors: Tensors, cache: NDArray[Any]
+    ) -> Packed:
+        packer = self._block_packer(tensors)
         branches = {
             "mixer": _pack_mixer(layer.mixer, packer.part("mixer"), cache),
             "ffn": pack_feed_forward(layer.ffn, packer.part("ffn")),

@@ -1,5 +1,6 @@
 """Turns the last layer's rows into tokens and logprobs."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -72,10 +73,26 @@ class CpuSampler:
             self._sample_block(logits, requests[start : start + len(logits)])
         return outputs
 
-    def _blocks(self, hidden: Floats) -> Iterator[tuple[int, Floats]]:
+    def guess(
+        self, hidden: Floats, requests: Sequence[SampleRequest], num_tokens: int
+    ) -> list[tuple[int, float] | None]:
+        """Samples each row among the ids below `num_tokens`. Gives the token and its probability
+        among those, or None for a row that is not finite."""
+        guesses: list[tuple[int, float] | None] = []
+        for start, logits in self._blocks(hidden, num_tokens := min(num_tokens, self._num_tokens)):
+            logits[:, num_tokens:] = -np.inf
+            logprobs = [self._logprobs(row[:num_tokens]) for row in logits]
+            wanted = [(each, SequenceOutput()) for each in requests[start : start + len(logits)]]
+            self._sample_block(logits, wanted)
+            for own, (_, output) in zip(logprobs, wanted, strict=True):
+                guesses += [(token, math.exp(own[token])) for token in output.tokens] or [None]
+        return guesses
+
+    def _blocks(self, hidden: Floats, num_tokens: int = 0) -> Iterator[tuple[int, Floats]]:
         for start in range(0, len(hidden), len(self._logits)):
             logits = self._logits[: len(hidden) - start]
-            self._kernels.logits(logits, hidden[start : start + len(logits)])
+            rows = hidden[start : start + len(logits)]
+            self._kernels.logits(logits, rows, num_tokens or self._vocab_size)
             yield start, logits
 
     def _score(self, hidden: Floats, scoring: Scoring, output: SequenceOutput) -> None:

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable
 from itertools import takewhile
 
-import numpy as np
-
-from headway.backends.interface import Indices, SequenceOutput
+from headway.backends.interface import DraftRequest, SequenceOutput
 from headway.engine.messages import Request
+from headway.engine.speculation.draft_head import HeadDrafter
 from headway.engine.speculation.interface import Drafter, StepwiseDrafter
 from headway.scheduling.tokens.drafts import Acceptance, Draft
 from headway.scheduling.tokens.sequence import Sequence
@@ -21,13 +20,13 @@ class Speculator:
         num_tokens: int,
         drafters: Iterable[Drafter] = (),
         stepwise: StepwiseDrafter | None = None,
-        max_head_drafts: int = 0,
+        head: HeadDrafter | None = None,
     ) -> None:
         self.drafters = list(drafters)
         self.acceptance = Acceptance()
         self._stepwise = stepwise
         self._num_tokens = num_tokens
-        self._max_head_drafts = max_head_drafts
+        self.head = head
         self._requests: dict[Sequence, Request] = {}
         self._undrafted: dict[Sequence, None] = {}
 
@@ -85,9 +84,13 @@ class Speculator:
         for sequence, draft in drafts.items():
             self.offer(sequence, draft)
 
-    def wanted_from_head(self, step: ScheduledStep) -> Indices | None:
-        if not self._max_head_drafts:
-            return None
-        return np.array(
-            [min(2, self._max_head_drafts) * c.ends_sequence for c in step.chunks], np.int32
-        )
+    def draft_requests(self, step: ScheduledStep) -> list[DraftRequest | None]:
+        """The head's drafts follow all that the step may commit, and must fit in the reply."""
+        if not self.head:
+            return []
+        budgets = {
+            chunk.sequence: (min(2, self.limit(chunk.sequence) - len(chunk.drafts) - 1), 0.0)
+            for chunk in step.chunks
+            if chunk.ends_sequence
+        }
+        return self.head.requests(step, budgets)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headway.backends.interface import ForwardBatch, SampleRequest
+from headway.backends.interface import DraftRequest, ForwardBatch, SampleRequest
 from headway.backends.sampling import Sampling
 from headway.engine.pipeline import StepInput, StepOutput
 from headway.scheduling.tokens.limits import BackendCapacity
@@ -69,15 +69,17 @@ def _flatten(step: StepInput) -> tuple[Any, ...]:
         samples,
         batch.scorings,
         batch.trimmed_slots,
+        [request and tuple(request) for request in batch.draft_requests],
     )
 
 
 def _restore_step(flat: tuple[Any, ...]) -> StepInput:
-    id, indices, seconds, was_paused, arrays, samples, scorings, trimmed_slots = flat
+    id, indices, seconds, was_paused, arrays, samples, scorings, trimmed_slots, drafts = flat
     batch = ForwardBatch(
         samples=[[SampleRequest(Sampling(*s[0]), *s[1:]) for s in each] for each in samples],
         scorings=scorings,
         trimmed_slots=trimmed_slots,
+        draft_requests=[each and DraftRequest(*each) for each in drafts],
         **{
             name: array and np.ndarray(array[1], dtype, array[0])
             for (name, dtype), array in zip(_ARRAYS.items(), arrays, strict=True)

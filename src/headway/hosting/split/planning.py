@@ -52,8 +52,11 @@ def plan_stages(
         auto = choose_device("auto", is_quantised=weights.is_quantised)
         devices = ["cpu" if name == "auto" and auto == "cpu" else name for name in devices]
     on_cpu = all(name.startswith("cpu") for name in devices)
+    if devices[-1].startswith("cpu") and options.speculation != "off":
+        weights = weights.with_draft_head()
+        spec = weights.model
 
-    wanted, whole = backend_options(first, options), cache_layout(spec.layers)
+    wanted, whole = backend_options(first, options), cache_layout(spec.stateful_parts)
     if (asked := wanted.kv_cache_memory) is None:
         tokens = options.max_model_len or min(MIN_CONTEXT, wanted.max_model_len)
         capacity = _least_capacity(whole, tokens, wanted)
@@ -63,7 +66,7 @@ def plan_stages(
     stages = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, UNLIMITED))
     if not stages:
         raise OutOfMemoryError(_too_large(first.name, model, count, pipelines, free))
-    layouts = [cache_layout(spec.stage(stage.layers).layers) for stage in stages]
+    layouts = [cache_layout(spec.stage(stage.layers).stateful_parts) for stage in stages]
     if on_cpu and asked is None:
         left = [stage.budget - model.fixed(stage.layers) for stage in stages]
         capacity = _default_capacity(whole, layouts, left, wanted, least=capacity)
@@ -81,9 +84,11 @@ def plan_stages(
 
 def _measure(weights: Weights, capacity: BackendCapacity) -> ModelFootprint:
     spec = weights.model
+    last = spec.stage(range(len(spec.layers) - 1, len(spec.layers)))  # with any draft head's state
+    states = [*([layer] for layer in spec.layers[:-1]), last.stateful_parts]
     return ModelFootprint(
         weights=weights.layer_nbytes,
-        cache=[cache_layout([layer]).bytes_of(capacity) for layer in spec.layers],
+        cache=[cache_layout(parts).bytes_of(capacity) for parts in states],
         embedding=weights.embedding_nbytes,
         head=weights.head_nbytes,
         work=[layer.matrix_values(spec.hidden_size) for layer in spec.layers],

@@ -1,6 +1,7 @@
 """Qwen3.5, 3.6 and 3.8, dense or with experts: three layers in four are gated DeltaNet."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -21,7 +22,7 @@ from headway.models.parsing import (
     require_multiple,
     require_range,
 )
-from headway.models.spec import FeedForward, LayerSpec, Mixer, ModelSpec
+from headway.models.spec import DraftHead, FeedForward, LayerSpec, Mixer, ModelSpec
 
 
 class Qwen35Config(DecoderConfig):
@@ -45,20 +46,29 @@ class Qwen35Config(DecoderConfig):
     linear_value_head_dim: Size = 128
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
+    mtp_num_hidden_layers: Count | None = 1
+    """Fine-tunes often keep this and lose the tensors, so only those show that there is a head."""
     tiled_heads: bool = Field(False, alias="ssm.tiled_heads")
 
     def describe(self) -> ModelSpec:
         ffn = self.feed_forward()
-        return self.model([LayerSpec(mixer, ffn, before=self.norm) for mixer in self.mixers()])
+        model = self.model([LayerSpec(mixer, ffn, before=self.norm) for mixer in self.mixers()])
+        if self.mtp_num_hidden_layers != 1:
+            return model
+        layer = LayerSpec(self.gated_attention(), ffn, before=self.norm)
+        return replace(model, draft_head=DraftHead(self.hidden_size, layer, self.norm))
 
     def mixers(self) -> list[Mixer]:
         usual = [
             "linear_attention" if (layer + 1) % self.full_attention_interval else "full_attention"
             for layer in range(self.num_hidden_layers)
         ]
-        linear, full = self.delta_rule(), self.attention(qk_norm=self.norm, output_gate=True)
+        linear, full = self.delta_rule(), self.gated_attention()
         kinds = self.per_layer("layer_types", self.layer_types or usual)
         return [linear if kind == "linear_attention" else full for kind in kinds]
+
+    def gated_attention(self) -> Attention:
+        return self.attention(qk_norm=self.norm, output_gate=True)
 
     def delta_rule(self) -> DeltaRule:
         keys, values = self.linear_num_key_heads, self.linear_num_value_heads
@@ -127,6 +137,7 @@ class Qwen35Gguf(GgufConfig):
             "linear_value_head_dim": self.values // self.value_heads,
             "linear_num_key_heads": self.key_heads,
             "linear_num_value_heads": self.value_heads,
+            "mtp_num_hidden_layers": self.nextn_predict_layers,
             "ssm.tiled_heads": True,
         }
 
@@ -178,10 +189,15 @@ TENSORS = {
     "ffn.shared.up": Names("mlp.shared_expert.up_proj", "ffn_up_shexp"),
     "ffn.shared.down": Names("mlp.shared_expert.down_proj", "ffn_down_shexp"),
     "ffn.shared_gate": Names("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+    "draft_head.layer": Names("mtp.layers.0", "blk.{}"),
+    "draft_head.input": Names("mtp.fc", "blk.{}.nextn.eh_proj"),
+    "draft_head.token_norm": Names("mtp.pre_fc_norm_embedding", "blk.{}.nextn.enorm"),
+    "draft_head.hidden_norm": Names("mtp.pre_fc_norm_hidden", "blk.{}.nextn.hnorm"),
+    "draft_head.final_norm": Names("mtp.norm", "blk.{}.nextn.shared_head_norm"),
 }
 
-UNUSED_TENSORS = ("visual.*", "model.visual.*", "mtp.*", "model.mtp.*")
-"""The vision tower and the draft head."""
+UNUSED_TENSORS = ("visual.*", "model.visual.*", "mtp.*")
+"""The vision tower, and the draft head, which is read only for speculation."""
 
 _family = partial(
     Family,

@@ -49,7 +49,7 @@ class KVCacheManager:
 
     def demands(self, sequence: Sequence) -> dict[PagePool, int]:
         """How many unheld pages `fill` would take from each pool."""
-        hits, first = self.prefix_hit(sequence), sequence.computed // self.page_size
+        hits, first = self._prefix_hit(sequence), sequence.computed // self.page_size
         # Pages that others hold already cost nothing.
         shared = sum(self.pool.holders(page) > 0 for page in hits[len(sequence.pages) - first :])
         boundary = first + len(hits) if hits else None
@@ -81,7 +81,7 @@ class KVCacheManager:
         matched = len(self._cached_pages(sequence)) if self.bounded else 0
         if matched:
             self._points(sequence).branch = sequence.computed // self.page_size + matched
-        self._adopt(sequence, self.prefix_hit(sequence))
+        self._adopt(sequence, self._prefix_hit(sequence))
         if matched and self._conversations:
             self._conversations.begin_turn(sequence, self._points(sequence))
             self._prune(sequence)
@@ -102,26 +102,33 @@ class KVCacheManager:
         return sequence.page_hash(index, size) if index < self._adoptable(sequence) else None
 
     def reserve_drafts(self, sequence: Sequence, count: int) -> int:
-        """Makes room for up to `count` drafts, and returns for how many.
-
-        It preempts nobody, and evicts nothing that a better class has cached.
-        """
+        """Makes room for up to `count` drafts, and returns for how many. It preempts nobody."""
         priority, known = sequence.urgency.priority, len(sequence.tokens)
 
         def room(pool: PagePool, pages: int) -> int:
-            return (pages + pool.available_to_drafts(priority)) * self.page_size - known
+            return (pages + pool.available_to(priority)) * self.page_size - known
 
         count = min(count, room(self.pool, len(sequence.pages)))
         if windows := self.windows:
             end = windows.first_page(sequence.computed) + len(windows.held(sequence))
             count = min(count, room(windows.pool, end))
-        if self.slots:
-            count = self.slots.reserve_drafts(sequence, count)
+        if slots := self.slots:  # a state before each draft, in case that one is rejected
+            count = min(count, slots.pool.available_to(priority))
+            slots.reserve(sequence, range(known, known + count))
         if count <= 0:
             return 0
         sequence.pages += [self.pool.allocate() for _ in range(self._lacking(sequence, count))]
         if windows:
             windows.fill(sequence, count)
+        return count
+
+    def reserve_positions(self, sequence: Sequence, start: int, count: int) -> int:
+        """For a draft head: full pages for up to `count` positions. Returns for how many."""
+        pages = len(sequence.pages) + self.pool.available_to(sequence.urgency.priority)
+        if (count := min(count, pages * self.page_size - start)) <= 0:
+            return 0
+        lacking = self._lacking(sequence, start + count - len(sequence.tokens))
+        sequence.pages += [self.pool.allocate() for _ in range(lacking)]
         return count
 
     def reserve_snapshots(self, sequence: Sequence, end: int) -> None:
@@ -139,8 +146,6 @@ class KVCacheManager:
         sequence.advance_to(start + rows - rejected)
         for manager in self.bounded:
             manager.commit(sequence, start, start + rows)
-        while rejected and (len(pages) - 1) * size >= len(sequence.tokens):
-            self.pool.release(pages.pop())
         if start // size < sequence.computed // size and self._capacity.can_share_prefixes:
             for index in range(start // size, sequence.computed // size):
                 page_hash = sequence.page_hash(index, size)
@@ -261,7 +266,7 @@ class KVCacheManager:
     def _lacking(self, sequence: Sequence, drafts: int = 0) -> int:
         return max(0, -(-(len(sequence.tokens) + drafts) // self.page_size) - len(sequence.pages))
 
-    def prefix_hit(self, sequence: Sequence) -> list[int]:
+    def _prefix_hit(self, sequence: Sequence) -> list[int]:
         """The cached pages that the sequence can skip: every kind of state must resume there."""
         pages, first = self._cached_pages(sequence), sequence.computed // self.page_size
         if pages and self.bounded:

@@ -24,8 +24,8 @@ class BackendCapacity:
     """Whether worse work can join a step without costing it a second pass through the model."""
     max_step_samples: int = 0
     """The most tokens that a step with drafts may sample. 0 if the backend cannot verify drafts."""
-    max_head_drafts: int = 0
-    """The most tokens that the model's own draft head guesses in a step. 0 if it has none."""
+    has_draft_head: bool = False
+    """Whether a step can also guess the tokens after those that it samples."""
     is_batch_invariant: bool = True
     """Whether a row's result is the same in any step, so that drafts cannot change a reply."""
     window: int = 0
@@ -67,7 +67,7 @@ class BackendCapacity:
             max_step_rows=min(stage.max_step_rows for stage in stages),
             can_pause=all(stage.can_pause for stage in stages),
             max_step_samples=min(stage.max_step_samples for stage in stages),
-            max_head_drafts=stages[-1].max_head_drafts,
+            has_draft_head=stages[-1].has_draft_head,
             is_batch_invariant=all(stage.is_batch_invariant for stage in stages),
             window=max(stage.window for stage in stages),
             # A stage with no layers of a kind has no such pool.

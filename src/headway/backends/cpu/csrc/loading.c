@@ -113,6 +113,9 @@ bool transformer_open(Transformer *model, PyObject *fields) {
                  "layers must be a tuple with a layer or more"))
         return false;
 
+    if (optional_field(fields, "input") &&
+        require(model->columns == 3 * width, "with an input, a row must have three widths"))
+        model->input = read_linear(model, fields, "input", width, 2 * width);
     model->embedding_norm = read_norm(model, fields, "embedding_norm", width);
     PyObject *per_layer = optional_field(fields, "per_layer_embedding");
     if (per_layer) model->per_layer_embedding = read_per_layer_embedding(model, per_layer);
@@ -126,14 +129,15 @@ bool transformer_open(Transformer *model, PyObject *fields) {
     if (PyErr_Occurred()) return false;
     model->scratch.size = take_scratch(model);
     model->scratch.memory = aligned_alloc(64, model->scratch.size);
-    model->pool = pool_create(model->threads);
+    model->owns_pool = !model->pool;
+    if (model->owns_pool) model->pool = pool_create(model->threads);
     if (!model->scratch.memory || !model->pool) return PyErr_NoMemory();
     take_scratch(model);
     return true;
 }
 
 void transformer_close(Transformer *model) {
-    if (model->pool) pool_destroy(model->pool);
+    if (model->pool && model->owns_pool) pool_destroy(model->pool);
     free(model->scratch.memory);
     release_buffers(&model->buffers);
 }

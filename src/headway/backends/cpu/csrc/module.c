@@ -28,11 +28,24 @@ static const Kernels *find_variant(const char *name) {
     return NULL;
 }
 
-typedef struct {
+typedef struct Object {
     PyObject_HEAD
     Transformer model;
-    bool busy; /* a call is using the scratch, without the GIL */
+    struct Object *owner; /* of the threads, if that is another model */
+    bool busy;            /* a call is using the threads and a scratch, without the GIL */
 } Object;
+
+static bool share_threads(Object *self, PyObject *keywords) {
+    Object *owner = (Object *)optional_field(keywords, "threads_of");
+    if (!owner) return true;
+    if (!require(Py_TYPE((PyObject *)owner) == Py_TYPE((PyObject *)self) && !owner->owner,
+                 "threads_of must be a Transformer with threads of its own"))
+        return false;
+    int_field(keywords, "threads", owner->model.threads, owner->model.threads);
+    self->owner = (Object *)Py_NewRef((PyObject *)owner);
+    self->model.pool = owner->model.pool;
+    return !PyErr_Occurred();
+}
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     const char *variant;
@@ -40,7 +53,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
         !require(keywords, "Transformer takes its model as keywords"))
         return NULL;
     Object *self = (Object *)PyType_GenericAlloc(type, 0);
-    if (self && !((self->model.kernels = find_variant(variant)) &&
+    if (self && !((self->model.kernels = find_variant(variant)) && share_threads(self, keywords) &&
                   transformer_open(&self->model, keywords)))
         Py_CLEAR(self);
     return (PyObject *)self;
@@ -49,19 +62,22 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
 static void destroy(Object *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     transformer_close(&self->model);
+    Py_XDECREF((PyObject *)self->owner);
     PyObject_Free(self);
     Py_DECREF(type);
 }
 
 /* ---- The methods ---- */
 
+static bool *busy(Object *self) { return self->owner ? &self->owner->busy : &self->busy; }
+
 #define WITHOUT_GIL(self, call)                                                                    \
-    if (require(!self->busy, "another thread is using this model")) {                              \
-        self->busy = true;                                                                         \
+    if (require(!*busy(self), "another thread is using this model")) {                             \
+        *busy(self) = true;                                                                        \
         PyThreadState *state = PyEval_SaveThread();                                                \
         call;                                                                                      \
         PyEval_RestoreThread(state);                                                               \
-        self->busy = false;                                                                        \
+        *busy(self) = false;                                                                       \
     }
 
 static bool check_rows(const Transformer *model, const Batch *batch) {
@@ -152,8 +168,10 @@ static PyObject *run(Object *self, PyObject *args) {
 static PyObject *logits(Object *self, PyObject *args) {
     const Transformer *model = &self->model;
     PyObject *out_array, *hidden_array;
-    if (!PyArg_ParseTuple(args, "OO:logits", &out_array, &hidden_array) ||
-        !require(model->head.weight.data, "this model has no head"))
+    int tokens = model->head.weight.outputs;
+    if (!PyArg_ParseTuple(args, "OO|i:logits", &out_array, &hidden_array, &tokens) ||
+        !require(model->head.weight.data, "this model has no head") ||
+        !require(within(tokens, 1, model->head.weight.outputs), "num_tokens is out of range"))
         return NULL;
 
     Buffers buffers = NULL;
@@ -161,7 +179,7 @@ static PyObject *logits(Object *self, PyObject *args) {
     Rows hidden = borrow_rows(&buffers, hidden_array, "hidden", &rows, model->columns);
     Rows out = borrow_rows(&buffers, out_array, "out", &rows, model->head.weight.outputs);
     if (require(rows <= model->max_rows, "hidden has more than max_rows rows"))
-        WITHOUT_GIL(self, transformer_logits(model, out, hidden, rows));
+        WITHOUT_GIL(self, transformer_logits(model, out, hidden, rows, round_up(tokens, PANEL)));
     release_buffers(&buffers);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }

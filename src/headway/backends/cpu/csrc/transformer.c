@@ -30,8 +30,13 @@ static void run_branch(Pass *pass, const Branch *branch) {
 }
 
 static void run_embedding(Pass *pass) {
-    const Block *per_layer = pass->model->per_layer_embedding;
-    normalise_residual(pass, pass->model->embedding_norm);
+    const Transformer *model = pass->model;
+    const Block *per_layer = model->per_layer_embedding;
+    if (model->input.weight.data) {
+        Rows hidden = pass->batch->hidden, x = columns_from(hidden, model->width);
+        run_matmul(model, matmul_of(&model->input, hidden, x, pass->rows));
+    }
+    normalise_residual(pass, model->embedding_norm);
     if (per_layer) per_layer->run(per_layer, pass, pass->input, (Output){0});
 }
 
@@ -80,7 +85,14 @@ int transformer_run(const Transformer *model, const Batch *batch, int first, int
     return index;
 }
 
-void transformer_logits(const Transformer *model, Rows logits, Rows hidden, int rows) {
+/* With all rows in one block, a matmul's first items are its first panels. */
+static void run_first_outputs(const Transformer *model, Matmul job, int outputs) {
+    job.x = convert_input(model, job.w, model->scratch.converted, job.x, job.rows);
+    job.block_rows = job.rows;
+    pool_run(model->pool, model->kernels->matmul, &job, job.rows ? outputs / PANEL : 0);
+}
+
+void transformer_logits(const Transformer *model, Rows logits, Rows hidden, int rows, int outputs) {
     Rows normed = model->scratch.normed;
     pool_wake(model->pool);
     const Block *mix = model->final_mix;
@@ -88,10 +100,10 @@ void transformer_logits(const Transformer *model, Rows logits, Rows hidden, int 
     else run_norm(model, (NormJob){model->final_norm, normed, hidden, .rows = rows});
     Matmul head = matmul_of(&model->head, logits, normed, rows);
     head.scale = model->logit_scale;
-    run_matmul(model, head);
+    if (outputs < head.w->outputs) run_first_outputs(model, head, outputs);
+    else run_matmul(model, head);
     if (model->softcap)
-        run_elementwise(model,
-                        (ElementwiseJob){SOFT_CAP, logits, rows, head.w->outputs, model->softcap});
+        run_elementwise(model, (ElementwiseJob){SOFT_CAP, logits, rows, outputs, model->softcap});
     pool_sleep(model->pool);
 }
 

@@ -43,9 +43,10 @@ typedef struct {
 
 typedef struct {
     int hidden_size;
-    int width;   /* hidden_size, padded with zeros to a multiple of PANEL */
-    int streams; /* how many residual streams of that width a row has */
-    int columns; /* of a row of activations: its streams, and then its per-layer vectors */
+    int width;    /* hidden_size, padded with zeros to a multiple of PANEL */
+    int streams;  /* how many residual streams of that width a row has */
+    int columns;  /* of a row of activations: its streams, and then its per-layer vectors */
+    Linear input; /* in a draft head: makes the stream from the row's other columns */
     Norm embedding_norm;
     Block *per_layer_embedding; /* or NULL */
     Layer *layers;
@@ -61,6 +62,7 @@ typedef struct {
     bool has_one_span; /* whether attention takes one softmax over the whole context */
     const Kernels *kernels;
     Pool *pool;
+    bool owns_pool;
     Scratch scratch;
 
     /* What the blocks report as they are read. */
@@ -84,8 +86,8 @@ typedef struct {
     int pause_below;
 } Batch;
 
-/* Reads the dict that model.py makes, starts the threads and allocates the scratch. Returns false
- * if it has raised. */
+/* Reads the dict that model.py makes, allocates the scratch, and starts the threads unless the
+ * model has been given another's `pool`. Returns false if it has raised. */
 bool transformer_open(Transformer *model, PyObject *fields);
 void transformer_close(Transformer *model);
 
@@ -93,5 +95,6 @@ void transformer_close(Transformer *model);
  * model's last layer has run, `hidden` starts with the batch's output rows. */
 int transformer_run(const Transformer *model, const Batch *batch, int first, int end);
 
-void transformer_logits(const Transformer *model, Rows logits, Rows hidden, int rows);
+/* Writes the first `outputs` columns of `logits`, which are whole panels. */
+void transformer_logits(const Transformer *model, Rows logits, Rows hidden, int rows, int outputs);
 void transformer_sample(const Transformer *model, const SampleJob *job, int rows);

@@ -1,0 +1,55 @@
+"""The engine's side of a model's own draft head, which guesses at the end of the model's step."""
+
+from collections.abc import Mapping
+
+from headway.backends.interface import DraftRequest
+from headway.engine.pipeline import StepOutput
+from headway.scheduling.tokens.kv_cache import KVCacheManager
+from headway.scheduling.tokens.sequence import Sequence
+from headway.scheduling.tokens.steps import ScheduledStep
+
+RECENT_TOKENS = 256
+RARE_TOKENS = 4
+"""How many of those may have ids that the head does not score."""
+MIN_SCORED_TOKENS = 32_768
+
+
+def ids_to_score(tokens: list[int]) -> int:
+    """A bound on the ids that are likely to come next.
+
+    Scoring a large vocabulary is most of a draft's cost. BPE gives low ids to common tokens, but
+    which ones are common depends on the language, so the bound follows the sequence's own text.
+    """
+    recent = sorted(tokens[-RECENT_TOKENS:])
+    return max(MIN_SCORED_TOKENS, recent[-1 - RARE_TOKENS * len(recent) // RECENT_TOKENS] + 1)
+
+
+class HeadDrafter:
+    """Asks steps for drafts, and times the passes that make them."""
+
+    def __init__(self, cache: KVCacheManager) -> None:
+        self.seconds_per_pass = 0.0
+        """A moving average. 0 until a pass has run."""
+        self._cache = cache
+
+    def requests(
+        self, step: ScheduledStep, budgets: Mapping[Sequence, tuple[int, float]]
+    ) -> list[DraftRequest | None]:
+        """`budgets` has the most drafts for a sequence, and the least chance that is worth another.
+        This adds to the sequences' pages, so call it before those are read."""
+        requests: list[DraftRequest | None] = []
+        for sequence, start, rows, _ in step.chunks if budgets else ():
+            most, least = budgets.get(sequence, (0, 0))
+            most = self._cache.reserve_positions(sequence, start + rows, most)
+            requests.append(
+                DraftRequest(most, least, ids_to_score(sequence.tokens)) if most else None
+            )
+        return requests
+
+    def stepped(self, output: StepOutput) -> None:
+        if output.draft_seconds:
+            passes = max(1, *(len(result.drafts) for result in output.results.values()))
+            seconds = output.draft_seconds / passes
+            self.seconds_per_pass += (seconds - self.seconds_per_pass) * (
+                0.1 if self.seconds_per_pass else 1
+            )
