@@ -1,91 +1,278 @@
 """On the C kernels, drafts change how many steps a reply takes, and nothing else."""
 
-import random
-from dataclasses import replace
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import count
 
+import numpy as np
 import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 
-from headway.engine.loading import load
-from headway.engine.options import EngineOptions
+from headway.backends.cpu import CpuBackend
+from headway.backends.interface import BackendOptions
+from headway.checkpoints import Checkpoint
+from headway.engine.chat.tools import Tool, ToolOptions
+from headway.engine.input_processor import InputProcessor
+from headway.engine.line_limits import LineLimits
+from headway.engine.speculation.speculator import Speculator
 from headway.llm import SamplingParams, StructuredOutputsParams
+from headway.scheduling.tokens.drafts import Draft
+from headway.scheduling.tokens.limits import SchedulerPolicy
+from headway.scheduling.tokens.sequence import Status
 from headway.urgency import Urgency
 from tests.drafting import draft_with
 from tests.engine import templates
-from tests.published import qwen3_5
-from tests.tiny import NUM_TOKENS, write_checkpoint
+from tests.published import gemma4, qwen3_5, qwen4
+from tests.scheduling.tokens.fake_model import FakeEngine
+from tests.tiny import BOS, END_OF_TURN, NUM_TOKENS
 
-HELLO = [{"role": "user", "content": "Hello"}]
-PARAMS = SamplingParams(n=3, seed=0, max_tokens=50, ignore_eos=True, logprobs=2)
+CONTEXT = 112
+EXAMPLES = 8
+MODELS = {"dense": None, "sliding": gemma4.A4B, "recurrent": qwen3_5.MOE, "sparse": qwen4.SMALL}
+UNUSED = BOS
+"""It is never sampled, and its embedding is not finite, as that of an untrained token may be."""
+BAD_TOKENS = [UNUSED, UNUSED, END_OF_TURN, -1, NUM_TOKENS, 10**6, 2**40]
+
 DIGITS_ONCE = {"type": "array", "items": {"enum": [*range(9)]}, "uniqueItems": True, "minItems": 9}
-CASES = {
-    "sampled": {"top_p": 0.9},
-    "penalties": {"frequency_penalty": 0.5, "repetition_penalty": 1.3},
-    "scored prompt": {"prompt_logprobs": 1},
-    "stop string": {"stop": ["e t", "s", "o"]},
-    "stop tokens": {"stop_token_ids": list(range(50, 70))},
-    "grammar": {"structured_outputs": StructuredOutputsParams(regex="[0-9]{9}(yes|no)[a-f]{20}")},
-    "set": {"structured_outputs": StructuredOutputsParams(json=DIGITS_ONCE)},
+PET = {
+    "properties": {"name": {"type": "string", "maxLength": 4}, "kind": {"enum": ["fox", "日本語"]}},
+    "required": ["name", "kind"],
+    "additionalProperties": False,
 }
+SHAPES = [{"json": PET}, {"json": DIGITS_ONCE}, {"regex": "[0-9]{9} the (tide|boat)s? [a-f]{9,}"}]
+TOOLS = [Tool("pet", None, PET, strict=True)]
 
 
-def replies(loaded, prompt, params):
-    """Each choice's deltas, by its seed."""
-    requests = loaded.input_processor.requests(prompt, params, Urgency())
-    found = {request.id: [] for request in requests}
-    loaded.core.add(requests)
-    while loaded.core.has_work:
-        for delta in loaded.core.step():
-            found[delta.request_id].append(replace(delta, request_id="", cached_tokens=0))
-    return {request.sampling.seed: found[request.id] for request in requests}
+class Kernels:
+    """A stage on the C kernels, which pauses where `FakePipeline` says."""
+
+    def __init__(self, folder, layers=None, capacity=None):
+        options = BackendOptions(CONTEXT, 8, None, NUM_TOKENS, [UNUSED], capacity)
+        self._backend = CpuBackend(Checkpoint.open(folder, layers), options, threads=1)
+        self.capacity = self._backend.capacity
+        self.layers_until_pause = None
+
+    def begin(self, batch):
+        forward = self._backend.begin(batch)
+        forward.activations()[batch.tokens == UNUSED] = np.nan
+        forward.advance = partial(self._advance, forward, forward.advance)
+        return forward
+
+    def _advance(self, forward, advance, pause):
+        layers = forward.layers
+        if not pause or self.layers_until_pause is None or self.layers_until_pause >= len(layers):
+            return advance(None)
+        forward.layers = layers[: self.layers_until_pause]
+        advance(None)
+        forward.layers = layers[self.layers_until_pause :]
+        return False
 
 
-def assert_unchanged_by_drafts(folder, prompt_of, params):
-    loaded, rng = load(folder, EngineOptions(device="cpu")), random.Random(0)
-    prompt, drafted = prompt_of(loaded.input_processor), []
-    expected = replies(loaded, prompt, params)
+@dataclass
+class Model:
+    whole: Kernels
+    stages: list[Kernels]
+    inputs: InputProcessor
 
-    for wrong_share in (0, 0.3):
-
-        def drafter(request, tokens, limit, wrong_share=wrong_share):
-            reply = [delta.token for delta in expected[request.sampling.seed]]
-            right = [*reply[len(tokens) - len(request.prompt) :], 5, 6][:4]
-            drafted.append(right)
-            return [rng.randrange(NUM_TOKENS) if rng.random() < wrong_share else t for t in right]
-
-        draft_with(loaded.core, drafter)
-        assert replies(loaded, prompt, params) == expected
-        # It is asked once for each step of a reply, so fewer calls mean that drafts were accepted.
-        assert len(drafted) < sum(len(deltas) - 1 for deltas in expected.values())
-        drafted.clear()
+    def engine(self, *, backends=None, depth=1, policy=None, **capacity):
+        """Its memory holds whatever earlier engines have left there."""
+        capacity, policy = replace(self.whole.capacity, **capacity), policy or SchedulerPolicy(8)
+        return FakeEngine(capacity, policy, backends or [self.whole], depth, self.inputs.tokenizer)
 
 
-@pytest.mark.parametrize("changes", CASES.values(), ids=CASES)
-def test_a_reply_is_the_same_with_any_drafts(tiny_model, changes):
-    assert_unchanged_by_drafts(tiny_model, lambda _: "Hello world", replace(PARAMS, **changes))
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, published):
+    """All models have one tokenizer, so they share a template and the grammars' processes."""
+    dense = templates.write_with_template(tmp_path_factory.mktemp("dense"), templates.THINKING)
+    inputs = InputProcessor(Checkpoint.open(dense), CONTEXT, needs_hints=True)
+
+    @cache
+    def model(name):
+        folder = published(MODELS[name]) if MODELS[name] else dense
+        whole, spec = Kernels(folder), Checkpoint.open(folder).spec
+        halves = range(cut := spec.cuts[len(spec.cuts) // 2]), range(cut, len(spec.layers))
+        return Model(whole, [Kernels(folder, half, whole.capacity) for half in halves], inputs)
+
+    with pytest.MonkeyPatch.context() as patch:  # so that drafts get masks on a busy machine too
+        patch.setattr("headway.scheduling.tokens.masks.DRAFT_SHARE", 1000)
+        yield model
 
 
-@pytest.mark.parametrize("bad", [-1, NUM_TOKENS, 10**6, 2**40])
-def test_drafts_are_dropped_from_the_first_id_outside_the_vocabulary(tiny_model, bad):
-    loaded, params = load(tiny_model, EngineOptions(device="cpu")), replace(PARAMS, n=1)
-    expected = replies(loaded, "Hi", params)
-    draft_with(loaded.core, lambda request, tokens, limit: [5, bad, 6])
-    assert replies(loaded, "Hi", params) == expected
-
-    loaded.core.add(loaded.input_processor.requests("Hi", params, Urgency()))
-    loaded.core.step()
-    assert [sequence.drafts for sequence in loaded.core.scheduler.running.values()] == [(5,)]
+def run_alone(engine, request):
+    engine.core.add([request])
+    engine.run()
+    return engine.deltas.pop(request.id)
 
 
-def test_with_recurrent_state_and_experts(published):
-    assert_unchanged_by_drafts(published(qwen3_5.MOE), lambda _: "Hi", PARAMS)
+def comparable(deltas):
+    """Whether a prompt finds a prefix in the cache depends on what runs beside it."""
+    return [replace(delta, request_id="", cached_tokens=0) for delta in deltas]
 
 
-def test_with_sliding_windows(tmp_path):
-    assert_unchanged_by_drafts(write_checkpoint(tmp_path, "gemma3_text"), lambda _: "Hi", PARAMS)
+class Scenario:
+    """Random requests for an engine with little memory, and a drafter that knows their replies."""
+
+    def __init__(self, model, rng, seen):
+        self.model, self.rng, self.seen = model, rng, seen
+        self.requests, self.expected, self.texts, self.prompts = [], {}, {}, [[]]
+        for _ in range(rng.randint(3, 6)):
+            self.add_request()
+
+    def add_request(self):
+        rng, inputs = self.rng, self.model.inputs
+        params, limits = self.random_params(), rng.choice([None] * 5 + [LineLimits(min_indent=1)])
+        prompt = rng.choice([self.random_chat, self.random_prompt, self.random_prompt])()
+        if getattr(prompt, "tool_options", None):
+            params = replace(params, structured_outputs=None)
+        urgency = Urgency(rng.choice([-10, 0, 0, 10]))
+        # A request's thinking budget follows its reply, so each run needs a request of its own.
+        plain, request = (
+            replace(inputs.requests(prompt, params, each)[0], line_limits=limits)
+            for each in (Urgency(), urgency)
+        )
+        deltas = comparable(run_alone(self.model.engine(), plain))
+        reply = [delta.token for delta in deltas if delta.token is not None]
+        given = rng.choice([0, 0, 0, rng.randrange(len(deltas))])  # as if another engine had died
+        self.requests.append(replace(request, output=reply[:given]))
+        self.expected[request.id] = deltas[given:]
+        self.texts[request.id] = [*request.prompt, *reply]
+        self.prompts += [self.texts[request.id], self.decoy(self.texts[request.id])]
+        self.seen.update([deltas[-1].stop_string and "stop string", deltas[-1].finish_reason])
+
+    def random_params(self):
+        rng = self.rng
+        (newline,) = self.model.inputs.tokenize("\n", add_special_tokens=False)
+        options = {
+            "temperature": rng.choice([0, 0.5, 1.5]),
+            "top_p": 0.9,
+            "top_k": 5,
+            "min_p": 0.05,
+            "frequency_penalty": 0.7,
+            "presence_penalty": -1,
+            "repetition_penalty": 1.3,
+            "logit_bias": {newline: 2.5, END_OF_TURN: 1.5},
+            "stop": ["e t", "ou", "s", "9"],
+            "stop_token_ids": range(50, 60),
+            "prompt_logprobs": 1,
+            "structured_outputs": StructuredOutputsParams(**rng.choice(SHAPES)),
+        }
+        return SamplingParams(
+            seed=rng.randrange(1000),
+            max_tokens=rng.choice([rng.randint(0, 9), 40, 40, None]),
+            logprobs=rng.choice([None, 0, 2]),
+            thinking_token_budget=rng.randint(0, 12),
+            **{name: value for name, value in options.items() if rng.random() < 0.3},
+        )
+
+    def random_chat(self):
+        chat = self.model.inputs.chat_prompt([{"role": "user", "content": "Hello"}])
+        tools = ToolOptions(TOOLS, TOOLS, is_required=True, is_parallel=False)
+        return replace(chat, tool_options=self.rng.choice([None, tools]))
+
+    def random_prompt(self):
+        """Most go on from an earlier text, and so read what its steps left in the prefix cache."""
+        rng = self.rng
+        earlier = rng.choice(self.prompts)[: rng.choice([33, 49, 81])]
+        return earlier + rng.choices(range(4, NUM_TOKENS), k=rng.randint(1, 20))
+
+    @staticmethod
+    def decoy(text):
+        """The text as a nearly right drafter has it, with a wrong token at the end of each page."""
+        return [4 if at % 16 == 15 and at > 16 else token for at, token in enumerate(text)]
+
+    def guess(self, request, tokens, limit):
+        rng, text = self.rng, self.texts[request.id]
+        text = self.decoy(text) if rng.random() < 0.3 else text
+        drafts = text[len(tokens) :][: rng.choice([0, 1, 3, 6, 20, CONTEXT])]
+        drafts += rng.choices(range(NUM_TOKENS), k=rng.choice([0, 3, 2 * CONTEXT]))
+        if drafts and rng.random() < 0.5:
+            drafts[rng.randrange(min(8, len(drafts)))] = rng.choice([*BAD_TOKENS, *text[-5:]])
+        return drafts
+
+    def propose(self, request, sequence, limit):
+        tokens = self.guess(request, sequence.tokens, limit)
+        return Draft("liar", tokens, self.rng.choices([0, 0.3, 0.9, 1, 1, 1], k=len(tokens)))
+
+    def forget(self, sequence):
+        pass
+
+    def new_engine(self):
+        rng, model = self.rng, self.model
+        capacity, pages = model.whole.capacity, rng.choice([7, 10, 16, 40])
+        is_split = rng.random() < 0.4
+        engine = model.engine(
+            backends=model.stages if is_split else None,
+            depth=rng.randint(1, 1 + is_split),
+            policy=SchedulerPolicy(
+                rng.choice([2, 3, 8]), rng.choice([1.05, 3]), rng.choice([0, 1e9, 1e9])
+            ),
+            num_pages=pages,
+            num_window_pages=min(capacity.num_window_pages, rng.choice([7, pages])),
+            num_state_slots=min(capacity.num_state_slots, rng.choice([5, 8, 12, 30])),
+            max_step_rows=rng.choice([12, 512]),
+        )
+        if rng.random() < 0.7:  # steps verify every draft that fits
+            draft_with(engine.core, self.guess)
+        else:
+            engine.core.speculator = Speculator(NUM_TOKENS, [self])
+        return engine
+
+    def play(self):
+        rng, engine, waiting = self.rng, self.new_engine(), self.requests[::-1]
+        scheduler = engine.scheduler
+        while waiting or engine.core.has_work:
+            if waiting and (rng.random() < 0.15 or not engine.core.has_work):
+                engine.core.inbox.submit([waiting.pop()])
+            if scheduler.running and rng.random() < 0.02:
+                engine.core.inbox.donate([rng.choice([*scheduler.running])], rng.choice([-10, 0]))
+            engine.step(rng.choice([None, None, None, 0, 1]), stage=rng.randrange(2))
+            steps = scheduler.unfinished_steps.values()
+            self.seen["paused drafts"] += any(c.drafts for step in steps for c in step.chunks)
+            statuses = [sequence.status for sequence in scheduler.waiting.values()]
+            self.seen["preempted"] += Status.PREEMPTED in statuses
+        for id, expected in self.expected.items():
+            assert comparable(engine.deltas[id]) == expected
+            self.seen["cache hit"] += engine.deltas[id][0].cached_tokens > 0
+        assert all(pool.unheld == pool.size for pool in scheduler.cache.pools)
+        sampled = [len(samples) for batch in engine.batches for samples in batch.samples if samples]
+        tokens = sum(map(len, self.expected.values()))
+        self.seen.update(tokens=tokens, decodes=len(sampled), rejected=sum(sampled) - tokens)
 
 
-@pytest.mark.parametrize("shape", [None, StructuredOutputsParams(regex="[0-9]{9}")])
-def test_a_thinking_budget_ends_a_thought_in_the_middle_of_drafts(tmp_path, shape):
-    model = templates.write_with_template(tmp_path, templates.THINKING)
-    params = replace(PARAMS, thinking_token_budget=8, structured_outputs=shape)
-    assert_unchanged_by_drafts(model, lambda inputs: inputs.chat_prompt(HELLO), params)
+@pytest.mark.parametrize("name", MODELS)
+def test_no_drafter_changes_a_reply(models, name):
+    seen = Counter()
+
+    @settings(max_examples=EXAMPLES, phases=[Phase.generate])  # a seed cannot be shrunk
+    @given(st.randoms(use_true_random=True))
+    def check(rng):
+        Scenario(models(name), rng, seen).play()
+
+    check()
+    assert seen["tokens"] > 1.3 * seen["decodes"], "drafts were accepted"
+    events = ["rejected", "paused drafts", "preempted", "cache hit", "stop", "length"]
+    assert [event for event in events if seen[event] <= 0] == []
+
+
+@pytest.mark.parametrize("name", ["sliding", "recurrent"])
+def test_long_drafts_leave_the_state_that_a_chats_next_turn_resumes_from(models, name):
+    model, texts = models(name), {}
+
+    def chat(engine):
+        history, turns = [5] * 9, []
+        for turn, length in zip(count(), [41, 23, 20, 1]):
+            params = SamplingParams(seed=turn, max_tokens=length, ignore_eos=True, logprobs=0)
+            (request,) = model.inputs.requests(history, params, Urgency())
+            turns.append(deltas := run_alone(engine, replace(request, id=str(turn))))
+            texts[str(turn)] = history = [*history, *(delta.token for delta in deltas), 6, 7]
+        return turns
+
+    pools = {"num_window_pages": min(7, model.whole.capacity.num_window_pages)}
+    expected = chat(model.engine(**pools))
+    engine = model.engine(**pools)
+    draft_with(engine.core, lambda request, tokens, limit: texts[request.id][len(tokens) :])
+    assert chat(engine) == expected
+    assert [deltas[0].cached_tokens for deltas in expected] == [0, 48, 64, 96]
+    assert len(engine.batches) < 25

@@ -141,16 +141,15 @@ class FakePipeline:
 
     is_remote = False
 
-    def __init__(self, capacity, stages, depth):
+    def __init__(self, capacity, backends, depth):
         self.capacity, self.depth = capacity, depth
         self.pause_word = np.zeros(1, np.int32)
         self.stages = [
-            Stage(FakeBackend(layers, capacity.window), SoleTurn(), is_last=i == len(stages))
-            for i, layers in enumerate(stages, 1)
+            Stage(backend, SoleTurn(), is_last=backend is backends[-1]) for backend in backends
         ]
         self.next_stage, self.layers_until_pause, self.is_lost = 0, None, False
         self.on_batch = lambda batch: None
-        self._heard = [(0, NO_STEPS)] * len(stages)
+        self._heard = [(0, NO_STEPS)] * len(backends)
 
     def start(self, new_steps, active_steps):
         for step in new_steps:
@@ -188,13 +187,13 @@ class FakePipeline:
 
 
 class FakeEngine:
-    """An `EngineCore` on the fake model, whose pools are checked around every step."""
+    """An `EngineCore` on a `FakePipeline`, whose pools are checked around every step."""
 
-    def __init__(self, capacity, policy, stages, depth=1):
-        self.pipeline = FakePipeline(capacity, stages, depth)
+    def __init__(self, capacity, policy, backends, depth=1, tokenizer=None):
+        self.pipeline = FakePipeline(capacity, backends, depth)
         self.pipeline.on_batch = self._check_batch
         self.scheduler = TokenScheduler(capacity, policy, calibrated())
-        self.core = EngineCore(self.pipeline, self.scheduler, Letters())
+        self.core = EngineCore(self.pipeline, self.scheduler, tokenizer or Letters())
         self.deltas = defaultdict(list)
         self.batches = []
 
@@ -243,11 +242,12 @@ class FakeEngine:
             assert all(pool.holders(page) == 1 and not pool.is_cached(page) for page in written)
             assert len({*written}.difference(read)) == len(written)
 
+        size = capacity.page_size
         for index, (start, count) in enumerate(zip(batch.starts, batch.counts, strict=True)):
-            first, end = start // PAGE, -(-(start + count) // PAGE)
+            first, end = start // size, -(-(start + count) // size)
             check(cache.pool, batch.pages[index, :first], batch.pages[index, first:end])
             if cache.windows:
                 pages, oldest = batch.window_pages[index], max(0, start - capacity.window + 1)
-                check(cache.windows.pool, pages[oldest // PAGE : first], pages[first:end])
+                check(cache.windows.pool, pages[oldest // size : first], pages[first:end])
         if cache.slots:
             check(cache.slots.pool, batch.read_slots, batch.write_slots[batch.write_slots >= 0])

@@ -10,7 +10,7 @@ from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.sequence import ReuseHints
 from headway.urgency import Urgency
 from tests.drafting import draft_with
-from tests.scheduling.tokens.fake_model import POISON, VOCAB, FakeEngine, run_alone
+from tests.scheduling.tokens.fake_model import POISON, VOCAB, FakeBackend, FakeEngine, run_alone
 from tests.scheduling.tokens.simulation import PAGE
 
 MODELS = ["full", "window", "slots", "full window", "slots full", "window slots full"]
@@ -41,7 +41,8 @@ class Scenario:
             starvation_seconds=rng.choice([0, 1e9]),
             starvation_share=rng.choice([0.05, 0.5]),
         )
-        self.engine = FakeEngine(self.capacity, policy, stages, depth)
+        backends = [FakeBackend(layers, self.capacity.window) for layers in stages]
+        self.engine = FakeEngine(self.capacity, policy, backends, depth)
         if rng.choice([False, True, True]):
             draft_with(self.engine.core, self.draft)
         self.requests, self.expected, self.aborted = {}, {}, set()
