@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { MAX_ROWS = 1 << 14, MAX_THREADS = 1024, MAX_STREAMS = 16 };
+enum { MAX_ROWS = 1 << 14, MAX_STREAMS = 16 };
 
 static const struct {
     const char *kind;
