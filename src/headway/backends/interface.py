@@ -205,6 +205,8 @@ class BackendOptions:
     capacity: BackendCapacity | None = None
     """For a stage on a CPU, in place of `kv_cache_memory`: the pools that all stages share. Stages
     hold different kinds of state, so each would divide a budget differently."""
+    threads: int | None = None
+    """On a CPU. None leaves the number to the backend."""
 
 
 def require_memory(needed: int, available: int, advice: str) -> None:

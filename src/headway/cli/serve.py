@@ -139,6 +139,10 @@ def serve(
     device: Annotated[
         str, Option(help="auto, cpu, cpu:CORES, cuda or cuda:N, or with commas one for each stage.")
     ] = "auto",
+    threads: Annotated[
+        int | None,
+        Option(help="How many threads run a model on a CPU.", show_default="as proves fastest"),
+    ] = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the Python code that comes with a model.")
     ] = False,
@@ -177,6 +181,7 @@ def serve(
         **starvation,
         "quantize": quantize,
         "device": device,
+        "threads": threads,
         "trust_remote_code": trust_remote_code,
         "served_model_name": served_model_name,
         "replicas": replicas,

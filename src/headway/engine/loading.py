@@ -101,6 +101,7 @@ def backend_options(metadata: ModelMetadata, options: EngineOptions) -> BackendO
         kv_cache_memory=options.kv_cache_bytes(),
         num_tokens=metadata.tokenizer.num_tokens,
         unused_tokens=(*metadata.tokenizer.unused_tokens, *metadata.generation.suppress_tokens),
+        threads=options.threads,
     )
 
 

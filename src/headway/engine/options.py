@@ -12,6 +12,7 @@ from headway.validation.values import BOOLEAN, number, refusal, whole_number
 _RANGES = {
     "max_model_len": (whole_number, 2, 2**30),
     "max_num_seqs": (whole_number, 1, 4096),
+    "threads": (whole_number, 1, 1024),
     "max_slowdown": (number, 1, 1000),
     "starvation_seconds": (number, 0, 10**9),
     "starvation_share": (number, 0, 0.5),
@@ -39,13 +40,15 @@ class EngineOptions:
     """A small model with the same tokenizer, which guesses where cheaper sources cannot."""
     device: str = "auto"
     """"cpu", "cuda" or "cuda:N". "auto" takes a GPU if one can run the model."""
+    threads: int | None = None
+    """How many threads run a model on a CPU. By default, as many as prove fastest."""
     trust_remote_code: bool = False
     """Whether to run the Python code that comes with a model that is not built in."""
 
     def __post_init__(self) -> None:
         for name, (check, low, high) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None or name != "max_model_len":
+            if value is not None or name not in ("max_model_len", "threads"):
                 object.__setattr__(self, name, check(name, value, low, high))
         if self.quantize not in (None, "int8"):
             raise InvalidRequest(

@@ -45,6 +45,7 @@ async def start_engine(
             max_model_len=options.max_model_len,
             device=device,
             int8=bool(options.quantize),
+            threads=options.threads,
             starvation_seconds=options.starvation_seconds,
             starvation_share=options.starvation_share,
         )

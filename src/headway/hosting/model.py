@@ -28,6 +28,7 @@ ENGINE_OPTIONS = (
     "starvation_share",
     "quantize",
     "device",
+    "threads",
     "trust_remote_code",
 )
 STAGE_TIMEOUT = 30

@@ -46,7 +46,7 @@ def open_backend(model, variant=None, threads=None, **options):
         "num_tokens": checkpoint.spec.vocab_size,
     }
     return SlotNamingBackend(
-        checkpoint, BackendOptions(**defaults | options), variant=variant, threads=threads
+        checkpoint, BackendOptions(**defaults | options, threads=threads), variant=variant
     )
 
 

@@ -14,6 +14,10 @@ def variants() -> list[str]:
 def quickest_dtype(variant: str, /) -> str:
     """The 16-bit type of weights with which a build multiplies fastest."""
 
+def interleave(memory: NDArray[np.uint8], nodes: NDArray[np.int32], /) -> bool:
+    """Spreads a mapping's unwritten pages over these NUMA nodes. Returns false if the system
+    refuses, or if the process has a policy of its own, as from `numactl`."""
+
 def read_rows(
     out: NDArray[np.uint8], files: NDArray[np.int32], offsets: NDArray[np.int64], /
 ) -> None:
@@ -91,6 +95,9 @@ class Transformer:
 
         Overwrites `logits`. A row that holds NaN or infinity gives the token -1.
         """
+
+    def place_threads(self, threads: int, cpus: NDArray[np.int32], /) -> None:
+        """Replaces the threads, with at most as many as at first. They stay on `cpus`, if any."""
 
     def scratch_bytes(self) -> int:
         """The most memory that the kernels take for a step."""

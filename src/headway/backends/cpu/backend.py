@@ -18,6 +18,7 @@ from headway.backends.cpu.memory import (
     require_scratch,
 )
 from headway.backends.cpu.model import CpuModel, describe
+from headway.backends.cpu.placement import place_threads, placements_for
 from headway.backends.cpu.sampler import CpuSampler, output_rows
 from headway.backends.interface import (
     Activations,
@@ -28,16 +29,19 @@ from headway.backends.interface import (
     is_due,
 )
 from headway.checkpoints import Checkpoint
-from headway.device.machine import available_memory, usable_cores
+from headway.device.machine import available_memory
 from headway.models.spec import ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.state import RecurrentState
+
+TIMED_ROWS = 1, 32
+"""A step that waits for memory and one that does not, by which the threads are chosen."""
 
 
 class CpuBackend:
     """The `ModelBackend` for a CPU: a decoder or one stage of it, its KV cache and its sampler.
 
-    `variant` and `threads` default to the best instruction set and every usable core.
+    `variant` defaults to the best instruction set.
     """
 
     def __init__(
@@ -46,15 +50,14 @@ class CpuBackend:
         options: BackendOptions,
         *,
         variant: str | None = None,
-        threads: int | None = None,
     ) -> None:
         variant = variant or variants()[0]
-        threads = threads or usable_cores()
+        placements = placements_for(options.threads)
         spec, weights = checkpoint.spec, checkpoint.weights
-        self.description = describe(variant, threads, int8=weights.is_int8)
         memory = {"weights": weights.nbytes, "available": available_memory()}
         capacity = plan_capacity(spec, options, **memory)
         self.capacity = replace(capacity, has_draft_head=spec.draft_head is not None)
+        max_context = min(options.max_model_len, capacity.num_tokens)
         with explained_refusals():
             caches = _allocate_caches(spec, capacity)
             self._slots = [
@@ -67,10 +70,13 @@ class CpuBackend:
                 weights,
                 caches,
                 variant=variant,
-                threads=threads,
+                threads=placements[-1].threads,
                 max_rows=capacity.max_step_rows,
-                max_context=min(options.max_model_len, capacity.num_tokens),
+                max_context=max_context,
             )
+            rows = [min(count, capacity.max_step_rows, max_context) for count in TIMED_ROWS]
+            threads = place_threads(self._model, placements, nbytes=weights.nbytes, rows=rows)
+            self.description = describe(variant, threads, int8=weights.is_int8)
             kernels = self._model.kernels
             self._sampler = CpuSampler(kernels, options, spec.vocab_size) if spec.head else None
             scratch, self._draft_head = kernels.scratch_bytes(), None

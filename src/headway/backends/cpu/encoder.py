@@ -13,6 +13,7 @@ from headway.backends.cpu.memory import (
     explained_refusals,
 )
 from headway.backends.cpu.model import CpuModel, describe
+from headway.backends.cpu.placement import place_threads, placements_for
 from headway.backends.encoding import (
     ChunkedPass,
     Chunker,
@@ -25,7 +26,7 @@ from headway.backends.interface import Activations, Indices, Pause, require_memo
 from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
 from headway.checkpoints.quantised import INT8_BYTES, Vector
-from headway.device.machine import available_memory, usable_cores
+from headway.device.machine import available_memory
 from headway.models.blocks.basic import RMSNorm
 from headway.urgency import PriorityClass
 
@@ -35,12 +36,14 @@ work waits for at most one layer."""
 MIN_BATCH_TOKENS = 64
 """With fewer, a batch would spend its time fetching the weights."""
 MAX_BATCH_TOKENS = 2048
+TIMED_ROWS = 16, 256
+"""A query and a passage, by which the threads are chosen."""
 
 
 class CpuEncoder:
     """The `EncoderBackend` for a CPU.
 
-    `variant` and `threads` default to the best instruction set and every usable core.
+    `variant` and `threads` default to the best instruction set and the number that proves fastest.
     """
 
     def __init__(
@@ -53,9 +56,9 @@ class CpuEncoder:
         threads: int | None = None,
     ) -> None:
         variant = variant or variants()[0]
-        threads = threads or usable_cores()
+        placements = placements_for(threads)
+        threads = placements[-1].threads
         spec, weights, self._head = checkpoint.spec, checkpoint.weights, checkpoint.head
-        self.description = describe(variant, threads, int8=int8)
         tokens = PRODUCTS_PER_CORE * threads // spec.max_layer_values
         self.batch_tokens = min(max(tokens, MIN_BATCH_TOKENS), MAX_BATCH_TOKENS)
         self._chunker = Chunker(spec, self.batch_tokens, max_model_len, PAGE_SIZE)
@@ -88,6 +91,9 @@ class CpuEncoder:
                 one_span=True,  # several would change the last bits of stored vectors
             )
             self._final_norm = weights.final_norm() if spec.final_norm else {}
+            rows = [min(count, self.batch_tokens, max_model_len) for count in TIMED_ROWS]
+            threads = place_threads(self._model, placements, nbytes=nbytes, rows=rows)
+        self.description = describe(variant, threads, int8=int8)
 
     def begin(
         self, tokens: Indices, segments: Indices, lengths: Indices, priority_class: PriorityClass

@@ -21,6 +21,7 @@ from headway.backends.cpu.table import Table
 from headway.backends.interface import Activations, ForwardBatch, Indices, Pause, is_due
 from headway.checkpoints.quantised import Quantised, floats
 from headway.checkpoints.weights import Tensors, Weights
+from headway.device.topology import Placement
 from headway.models.blocks.attention import Attention, LatentAttention
 from headway.models.blocks.recurrent import DeltaRule, ShortConv
 from headway.models.blocks.streams import StreamMix
@@ -91,6 +92,11 @@ class CpuModel:
             stateless_tail=len(list(takewhile(lambda x: x.shares_kv, reversed(spec.layers)))),
             head=head,
         )
+
+    def place(self, placement: Placement) -> None:
+        """Takes at most as many threads as at first. Call it before `draft_kernels`."""
+        self.kernels.place_threads(placement.threads, np.array(placement.cpus, np.int32))
+        self._new_kernels = partial(self._new_kernels, threads=placement.threads)
 
     def draft_kernels(self, own: Tensors, layer: Tensors, cache: NDArray[Any]) -> Transformer:
         """The draft head as a model of one layer, on this model's threads and output matrix. A row

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from headway.backends.cpu._kernels import GROUP, I16_LENGTH, PANEL, STRIP
+from headway.backends.cpu._kernels import GROUP, I16_LENGTH, PANEL, STRIP, interleave
 from headway.checkpoints.quantised import (
     ENCODINGS,
     SUPERBLOCK,
@@ -23,6 +23,7 @@ from headway.checkpoints.quantised import (
     floats,
     to_int8,
 )
+from headway.device.topology import memory_nodes
 
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
@@ -52,7 +53,11 @@ def reserve(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):  # only Linux takes this advice
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    array = np.frombuffer(memory, np.uint8)
+    # Or the loading thread's node would get every page, and all cores would wait for its memory.
+    if len(nodes := memory_nodes()) > 1:
+        interleave(array, np.array(nodes, np.int32))
+    return array
 
 
 class PackedMatrix(NamedTuple):

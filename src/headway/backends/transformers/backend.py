@@ -54,7 +54,7 @@ class TransformersBackend:
     def __init__(
         self, checkpoint: TransformersCheckpoint, options: BackendOptions, device: str
     ) -> None:
-        target, name, free = _open_device(device)
+        target, name, free = _open_device(device, options.threads)
         dtype, left = fit_weights(checkpoint, target, free)
         self.description = f"{name}, transformers, {str(dtype).removeprefix('torch.')}"
         with _explaining_out_of_memory():
@@ -231,10 +231,10 @@ def _own_copy(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
     return module.to(device)
 
 
-def _open_device(device: str) -> tuple[torch.device, str, int]:
+def _open_device(device: str, threads: int | None) -> tuple[torch.device, str, int]:
     """Returns the device, its name, and its free memory."""
     if device == "cpu":
-        cores = min(torch.get_num_threads(), usable_cores())
+        cores = threads or min(torch.get_num_threads(), usable_cores())
         torch.set_num_threads(cores)
         name = f"{cores} {'core' if cores == 1 else 'cores'}"
         return torch.device("cpu"), name, available_memory()

@@ -139,18 +139,20 @@ class AsyncEncoder:
         max_model_len: int | None = None,
         device: str = "cpu",
         int8: bool = False,
+        threads: int | None = None,
         starvation_seconds: float = SchedulerPolicy.starvation_seconds,
         starvation_share: float = SchedulerPolicy.starvation_share,
     ) -> None:
         """Loads the model, which blocks. Raises a `HeadwayError` whose one line names the cause.
 
         `max_model_len` can lower the checkpoint's own limit. `device` is "cpu", "cuda" or "cuda:N".
-        `int8` is for the CPU.
+        `int8` and `threads` are for the CPU.
         """
         checkpoint = EncoderCheckpoint.open(model)
         self.input_processor = input_processor = EncoderInputProcessor(checkpoint, max_model_len)
         kind, max_len = input_processor.kind, input_processor.max_model_len
-        self._backend = backend = create_backend(checkpoint, max_len, device, int8=int8)
+        backend = create_backend(checkpoint, max_len, device, int8=int8, threads=threads)
+        self._backend = backend
         self.description = f"{backend.description}, {kind}, up to {max_len:,} tokens"
         starvation = Starvation(starvation_seconds, starvation_share)
         self._batcher = Batcher[EncoderCall](backend.batch_tokens, starvation)
@@ -295,12 +297,17 @@ class AsyncEncoder:
 
 
 def create_backend(
-    checkpoint: EncoderCheckpoint, max_model_len: int, device: str, *, int8: bool
+    checkpoint: EncoderCheckpoint,
+    max_model_len: int,
+    device: str,
+    *,
+    int8: bool,
+    threads: int | None = None,
 ) -> EncoderBackend:
     if device == "cpu":
         from headway.backends.cpu import CpuEncoder
 
-        return CpuEncoder(checkpoint, max_model_len, int8=int8)
+        return CpuEncoder(checkpoint, max_model_len, int8=int8, threads=threads)
 
     assert not int8, "the options refuse it on a GPU"
     from headway.backends.torch.blocks import KernelError, require_plain

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "numa.h"
 #include "table.h"
 #include "transformer.h"
 
@@ -32,7 +33,9 @@ typedef struct Object {
     PyObject_HEAD
     Transformer model;
     struct Object *owner; /* of the threads, if that is another model */
-    bool busy;            /* a call is using the threads and a scratch, without the GIL */
+    int most_threads;     /* that the scratch has room for */
+    bool lends_threads;
+    bool busy; /* a call is using the threads and a scratch, without the GIL */
 } Object;
 
 static bool share_threads(Object *self, PyObject *keywords) {
@@ -44,6 +47,7 @@ static bool share_threads(Object *self, PyObject *keywords) {
     int_field(keywords, "threads", owner->model.threads, owner->model.threads);
     self->owner = (Object *)Py_NewRef((PyObject *)owner);
     self->model.pool = owner->model.pool;
+    owner->lends_threads = true;
     return !PyErr_Occurred();
 }
 
@@ -56,6 +60,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     if (self && !((self->model.kernels = find_variant(variant)) && share_threads(self, keywords) &&
                   transformer_open(&self->model, keywords)))
         Py_CLEAR(self);
+    if (self) self->most_threads = self->model.threads;
     return (PyObject *)self;
 }
 
@@ -214,6 +219,29 @@ static PyObject *sample(Object *self, PyObject *args) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *place_threads(Object *self, PyObject *args) {
+    int threads;
+    PyObject *cpus_array;
+    if (!PyArg_ParseTuple(args, "iO:place_threads", &threads, &cpus_array) ||
+        !require(within(threads, 1, self->most_threads), "threads is out of range") ||
+        !require(!self->owner && !self->lends_threads, "another model shares these threads") ||
+        !require(!self->busy, "another thread is using this model"))
+        return NULL;
+
+    Buffers buffers = NULL;
+    ArraySpec spec = {"cpus", 'i', 1, {ANY}};
+    const int32_t *cpus = borrow(&buffers, cpus_array, &spec);
+    Pool *pool = PyErr_Occurred() ? NULL : pool_create(threads);
+    if (pool) {
+        if (spec.shape[0]) pool_confine(pool, cpus, (int)spec.shape[0]);
+        pool_destroy(self->model.pool);
+        self->model.pool = pool;
+        self->model.threads = threads;
+    }
+    release_buffers(&buffers);
+    return pool ? Py_NewRef(Py_None) : PyErr_Occurred() ? NULL : PyErr_NoMemory();
+}
+
 static PyObject *scratch_bytes(Object *self, PyObject *unused) {
     return PyLong_FromSize_t(self->model.scratch.size);
 }
@@ -222,6 +250,7 @@ static PyMethodDef methods[] = {
     {"run", (PyCFunction)run, METH_VARARGS, NULL},
     {"logits", (PyCFunction)logits, METH_VARARGS, NULL},
     {"sample", (PyCFunction)sample, METH_VARARGS, NULL},
+    {"place_threads", (PyCFunction)place_threads, METH_VARARGS, NULL},
     {"scratch_bytes", (PyCFunction)scratch_bytes, METH_NOARGS, NULL},
     {0},
 };
@@ -260,6 +289,7 @@ static PyObject *quickest_dtype(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"variants", variants, METH_NOARGS, NULL},
     {"quickest_dtype", quickest_dtype, METH_VARARGS, NULL},
+    {"interleave", interleave, METH_VARARGS, NULL},
     {"read_rows", read_rows, METH_VARARGS, NULL},
     {0},
 };
