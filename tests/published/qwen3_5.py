@@ -1,6 +1,9 @@
 """Qwen3.5 as it is published, with a vision tower and a draft head, and as its text model alone."""
 
+from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from tests.published import SIZES, Case
 from tests.published.qwen3_moe import experts, mlp
@@ -98,6 +101,17 @@ def tensors(config, random):
     yield from layer("mtp.layers.0.", "full_attention", config, random, stacked=False)
 
 
+def predicting_tensors(config, random):
+    """The embedding outweighs the layers, so the last token mostly decides the next. The draft head
+    passes that token's embedding on, and so is usually right."""
+    found, width = dict(tensors(config, random)), config["hidden_size"]
+    found["model.language_model.embed_tokens.weight"] *= 60
+    found["mtp.pre_fc_norm_embedding.weight"] *= 0
+    found["mtp.fc.weight"] += 30 * np.eye(width, 2 * width)
+    found["mtp.norm.weight"] = found["model.language_model.norm.weight"]
+    return found.items()
+
+
 def multimodal(name, architecture, text):
     model_type = text["model_type"].removesuffix("_text")
     outer = {"model_type": model_type, "architectures": [f"{architecture}ForConditionalGeneration"]}
@@ -107,6 +121,7 @@ def multimodal(name, architecture, text):
 
 DENSE = multimodal("qwen3.5", "Qwen3_5", TEXT)
 MOE = multimodal("qwen3.5-moe", "Qwen3_5Moe", MOE_TEXT)
+PREDICTING = replace(DENSE, name="qwen3.5-predicting", tensors=predicting_tensors)
 ONE_OF_EACH = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 SMALL = ONE_OF_EACH | {"hidden_size": 32, "num_attention_heads": 2, "tie_word_embeddings": True}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
