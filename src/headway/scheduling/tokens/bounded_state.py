@@ -148,6 +148,8 @@ class SlidingWindowManager(BoundedStateManager):
             slid = self.first_page(sequence.computed) - first
             self._release(pages[:slid])
             del pages[:slid]
+        while sequence.computed < end and self.lacking(sequence) < 0:  # rejected drafts' pages
+            self.pool.release(self.tables[sequence].pop())
 
     def _needed(self, computed: int, length: int) -> int:
         return min(-(-length // self._page_size) - self.first_page(computed), self._most)
@@ -175,17 +177,35 @@ class RecurrentStateManager(BoundedStateManager):
         self._inner = defaultdict[Sequence, dict[int, int]](dict)
         """By position: slots for states inside a sequence's next step, for snapshots and drafts."""
 
-    def reserve(self, sequence: Sequence, positions: Iterable[int]) -> None:
-        """Has the next step store the state at these positions too, while slots are to spare."""
-        inner = self._inner[sequence]
-        for position in positions:
-            if position not in inner and self.pool.available_to(sequence.urgency.priority) > 0:
-                inner[position] = self._allocate(sequence)
+    def reserve_drafts(self, sequence: Sequence, count: int) -> int:
+        """Has the next step store the state before each of up to `count` drafts, in case that one
+        is rejected. Returns for how many.
+
+        A slot may take 150 MB, so the drafts of one class share the `spare_slots`.
+        """
+        self._release([*self._inner.pop(sequence, {}).values()])  # of a step that it has left
+        urgency, known = sequence.urgency, len(sequence.tokens)
+        taken = sum(
+            len(slots)
+            for other, slots in self._inner.items()
+            if other.is_decoding and other.urgency.priority_class is urgency.priority_class
+        )
+        count = min(
+            count,
+            self._capacity.spare_slots - taken,
+            self.pool.available_to_drafts(urgency.priority),
+            self.pool.unheld - self._left_to_others(sequence),
+        )
+        self._inner[sequence] = {known + index: self._allocate(sequence) for index in range(count)}
+        return count
 
     def reserve_snapshot(self, sequence: Sequence, boundary: int, points: ResumePoints) -> None:
-        """Like `reserve`, unless other work has a better use for the slot."""
+        """Has the next step store a snapshot, unless other work has a better use for the slot."""
+        inner, position = self._inner[sequence], boundary * self._page_size
+        if position in inner or self.pool.available_to(sequence.urgency.priority) <= 0:
+            return
         if boundary in points.truncations or self._can_spare(sequence, boundary, points):
-            self.reserve(sequence, [boundary * self._page_size])
+            inner[position] = self._allocate(sequence)
 
     def headroom(self, sequence: Sequence) -> int:
         """The slots that must be left when the sequence is admitted beside others.
@@ -263,13 +283,19 @@ class RecurrentStateManager(BoundedStateManager):
             peers = sum(s.urgency.priority_class is urgency.priority_class for s in self.tables)
             if peers > MAX_EXPENDABLE_SNAPSHOTS:  # their snapshots would only evict each other
                 return False
+        room = pool.unheld - self._left_to_others(sequence)
         if not sequence.is_bulk:
-            return pool.unheld > self._left_for_newcomer(urgency.priority)
-        # A step holds its slots while it is paused, so bulk work leaves most of the spare ones to
-        # the work that pauses it. It saves its last for a prefix that the rest of its job shares.
-        left_to_others = 3 * self._capacity.spare_slots // 4
-        room = min(pool.available_to(urgency.priority), pool.unheld - left_to_others)
+            return room > 0
+        # Bulk work saves its last slot for a prefix that the rest of its job shares.
+        room = min(room, pool.available_to(urgency.priority))
         return room >= (1 if boundary in points.shared else 2)
+
+    def _left_to_others(self, sequence: Sequence) -> int:
+        """A step holds its slots while it is paused, so bulk work leaves most of the spare ones to
+        the work that pauses it."""
+        if sequence.is_bulk:
+            return 3 * self._capacity.spare_slots // 4
+        return self._left_for_newcomer(sequence.urgency.priority)
 
     def _left_for_newcomer(self, priority: float) -> int:
         """Short of these slots, a request that arrives during a step would take a less urgent

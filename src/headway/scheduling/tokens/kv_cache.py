@@ -102,19 +102,21 @@ class KVCacheManager:
         return sequence.page_hash(index, size) if index < self._adoptable(sequence) else None
 
     def reserve_drafts(self, sequence: Sequence, count: int) -> int:
-        """Makes room for up to `count` drafts, and returns for how many. It preempts nobody."""
+        """Makes room for up to `count` drafts, and returns for how many.
+
+        It preempts nobody, and evicts nothing that a better class has cached.
+        """
         priority, known = sequence.urgency.priority, len(sequence.tokens)
 
         def room(pool: PagePool, pages: int) -> int:
-            return (pages + pool.available_to(priority)) * self.page_size - known
+            return (pages + pool.available_to_drafts(priority)) * self.page_size - known
 
         count = min(count, room(self.pool, len(sequence.pages)))
         if windows := self.windows:
             end = windows.first_page(sequence.computed) + len(windows.held(sequence))
             count = min(count, room(windows.pool, end))
-        if slots := self.slots:  # a state before each draft, in case that one is rejected
-            count = min(count, slots.pool.available_to(priority))
-            slots.reserve(sequence, range(known, known + count))
+        if self.slots:
+            count = self.slots.reserve_drafts(sequence, count)
         if count <= 0:
             return 0
         sequence.pages += [self.pool.allocate() for _ in range(self._lacking(sequence, count))]
@@ -146,6 +148,8 @@ class KVCacheManager:
         sequence.advance_to(start + rows - rejected)
         for manager in self.bounded:
             manager.commit(sequence, start, start + rows)
+        while rejected and (len(pages) - 1) * size >= len(sequence.tokens):
+            self.pool.release(pages.pop())
         if start // size < sequence.computed // size and self._capacity.can_share_prefixes:
             for index in range(start // size, sequence.computed // size):
                 page_hash = sequence.page_hash(index, size)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, count
 
 from headway.scheduling.queue import FairQueue
-from headway.urgency import PriorityClass
+from headway.urgency import NAMED_PRIORITIES, PriorityClass
 
 MAX_EXPENDABLE_SNAPSHOTS = 6
 """How many each class keeps on the mere chance of a hit."""
@@ -51,9 +51,11 @@ class PagePool:
 
     def available_to(self, priority: float) -> int:
         """The unheld pages, less the idle ones that better classes left, up to half the pool."""
-        own = PriorityClass.of(priority)
-        better = sum(idle for other, idle in self._idle_by_class.items() if other < own)
-        return self.unheld - min(better, self.size // 2)
+        return self.unheld - min(self._idle_of_better(priority), self.size // 2)
+
+    def available_to_drafts(self, priority: float) -> int:
+        """The pages that can be allocated without evicting any that a better class left."""
+        return self.unheld - self._idle_of_better(priority)
 
     def holders(self, page: int) -> int:
         return self._holders.get(page, 0)
@@ -127,6 +129,10 @@ class PagePool:
         while self.idle:
             self._free.append(self._evict(self._next_to_evict()))
 
+    def _idle_of_better(self, priority: float) -> int:
+        own = PriorityClass.of(priority)
+        return sum(idle for other, idle in self._idle_by_class.items() if other < own)
+
     def _next_to_evict(self) -> int:
         expendable, other = self._idle[True].peek(), self._idle[False].peek()
         if expendable is None:
@@ -175,6 +181,11 @@ class SnapshotPool(PagePool):
         self._trimmed = max(start, min(start + most, len(self._free) - UNTRIMMED_SLOTS))
         return sorted(self._free[start : self._trimmed])
 
+    def available_to_drafts(self, priority: float) -> int:
+        if self._is_crowded and PriorityClass.of(priority) is PriorityClass.NORMAL:
+            priority = NAMED_PRIORITIES["bulk"]  # to evict a normal one may take an interactive one
+        return super().available_to_drafts(priority)
+
     def allocate(self) -> int:
         if len(self._free) == self._trimmed:  # rather than touch more memory
             self._discard_surplus()
@@ -195,6 +206,10 @@ class SnapshotPool(PagePool):
         self._free += left
         return slot
 
+    @property
+    def _is_crowded(self) -> bool:
+        return self._idle_by_class[PriorityClass.INTERACTIVE] > self.size // 2
+
     def _discard_surplus(self) -> bool:
         """Frees the oldest expendable snapshot of a class that has too many, if there is one."""
         most = min(MAX_EXPENDABLE_SNAPSHOTS, self.size // 4)
@@ -209,8 +224,7 @@ class SnapshotPool(PagePool):
         """Interactive chats have only half of the pool to themselves. Beyond that, their snapshots
         compete with normal ones by age, or chats long over would leave the others no cache."""
         slot = super()._next_to_evict()
-        is_crowded = self._idle_by_class[PriorityClass.INTERACTIVE] > self.size // 2
-        if not (is_crowded and self._class_of(slot) is PriorityClass.NORMAL):
+        if not (self._is_crowded and self._class_of(slot) is PriorityClass.NORMAL):
             return slot
         idle = chain(*self._idle.values())
         better = (each for each in idle if self._class_of(each) is PriorityClass.INTERACTIVE)
