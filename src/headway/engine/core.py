@@ -196,7 +196,8 @@ class EngineCore:
 
     def _ask_for_mask(self, state: RequestState) -> None:
         if state.sequence.awaits_mask and (matcher := state.request.matcher):
-            self._masks.want(state.sequence, matcher)
+            max_drafts = self.speculator.limit(state.sequence) if self.speculator else 0
+            self._masks.want(state.sequence, matcher, max_drafts)
 
     def _collect_masks(self, *, is_idle: bool) -> None:
         best, inbox = self.scheduler.best_class, self.inbox
@@ -208,7 +209,10 @@ class EngineCore:
         for sequence, mask in found.items():
             if isinstance(mask, HeadwayError):
                 self._fail(sequence, mask)
-            elif delta := self._requests[sequence.id].apply_mask(mask):
+                continue
+            if self.speculator and (draft := mask.forced_draft()):
+                self.speculator.adopt(sequence, draft)
+            if delta := self._requests[sequence.id].apply_mask(mask):
                 self._emit(sequence, delta)
         self.scheduler.refill()
 

@@ -122,8 +122,9 @@ class RequestState:
     def apply_mask(self, mask: GrammarMask) -> Delta | None:
         """Takes the mask that the sequence awaits, and returns the delta that waited for it."""
         delta, self._held = self._held, None
-        self._allowed, self._allowed_after_drafts = mask.allowed, mask.after_drafts
-        sequence, count = self.sequence, len(mask.after_drafts)
+        self._allowed = mask.allowed
+        self._allowed_after_drafts = tuple(draft.allowed for draft in mask.drafts)
+        sequence, count = self.sequence, len(mask.drafts)
         sequence.awaits_mask = False
         sequence.drafts = sequence.drafts[:count]
         sequence.draft_chances = sequence.draft_chances[:count]

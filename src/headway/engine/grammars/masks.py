@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from itertools import count
 
-from headway.engine.grammars.messages import START, GrammarMask, MaskResponse
+from headway.engine.grammars.messages import START, GrammarMask, Guess, MaskResponse
 from headway.engine.grammars.pool import (
     MAX_WORKER_LOSSES,
     GrammarMatcher,
@@ -31,6 +31,8 @@ RESPONSE_SECONDS = {MaskRole.QUICK: 0.05, MaskRole.SLOW: 0.05, MaskRole.WORSE: 0
 """How long a worker goes on starting masks before it answers."""
 IDLE_SECONDS = 0.05
 """How often an engine that has only masks to wait for checks its deadlines."""
+LEAST_CHANCE = 0.1
+"""A less likely draft is not worth a mask."""
 _CHECK_SECONDS = 0.001
 
 Found = dict[Sequence, GrammarMask | HeadwayError]
@@ -46,6 +48,8 @@ class _Group(MaskDemand):
     replies: dict[int, "_Reply"] = field(default_factory=dict)
     waiting: dict[int, "_Reply"] = field(default_factory=dict)  # replies that lack a mask
     losses: int = 0  # workers lost since its last mask
+    is_drafting: bool = False  # whether its worker's last request asked for drafts
+    may_draft: bool = True
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +58,7 @@ class _Reply:
     sequence: Sequence
     group: _Group
     sent: int = 0  # how many of its output's tokens the group's worker has been given
+    max_drafts: int = 0
 
 
 class MaskCollector:
@@ -71,10 +76,11 @@ class MaskCollector:
         self._keys = count(START + 1)
         self._found: Found = {}
 
-    def want(self, sequence: Sequence, matcher: GrammarMatcher) -> None:
-        """`collect` will give the mask after the sequence's last token."""
+    def want(self, sequence: Sequence, matcher: GrammarMatcher, max_drafts: int = 0) -> None:
+        """`collect` will give the mask after the sequence's last token. With it come drafts: the
+        sequence's own as far as the grammar allows, and the tokens that the grammar forces."""
         reply = self._replies.get(sequence) or self._join(sequence, matcher)
-        group = reply.group
+        group, reply.max_drafts = reply.group, max_drafts
         if group not in self.busy:
             group.since = time.monotonic()
             self.busy[group] = None
@@ -138,13 +144,18 @@ class MaskCollector:
             except HeadwayError as error:
                 self._fail(group, error)
                 continue
-            tokens, drafts = {}, {}
+            tokens, guesses = {}, {}
+            seconds = self.planner.draft_seconds(group, self.busy) if group.may_draft else 0
             for key, reply in group.waiting.items():
-                tokens[key] = reply.sequence.tokens[reply.sequence.prompt_len + reply.sent :]
+                sequence = reply.sequence
+                tokens[key] = sequence.tokens[sequence.prompt_len + reply.sent :]
                 reply.sent += len(tokens[key])
-                if reply.sequence.drafts:
-                    drafts[key] = reply.sequence.drafts
-            group.worker.ask(tokens, RESPONSE_SECONDS[group.role], drafts)
+                if seconds and reply.max_drafts > 0:
+                    guesses[key] = Guess(
+                        sequence.drafts, sequence.draft_chances, reply.max_drafts, LEAST_CHANCE
+                    )
+            group.is_drafting = bool(guesses) and group.worker.has_compiled
+            group.worker.ask(tokens, RESPONSE_SECONDS[group.role], guesses, seconds)
         return [group for group in started if group.role is MaskRole.QUICK]
 
     def _read(self, best: PriorityClass, seconds: float) -> None:
@@ -163,7 +174,12 @@ class MaskCollector:
                     self._fail(group, workers_lost())
                 self._update_busy(group)
             except (GrammarRefused, InvalidRequest) as refusal:
-                self._fail(group, cannot_follow(group.matcher.field, refusal))
+                if group.is_drafting:  # the fault may lie where only a wrong draft leads
+                    self._close_worker(group)
+                    group.may_draft = False
+                    self._update_busy(group)
+                else:
+                    self._fail(group, cannot_follow(group.matcher.field, refusal))
             if worker.memory > memory:
                 self._check_memory()
 

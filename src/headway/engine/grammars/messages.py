@@ -19,6 +19,7 @@ from headway.engine.structured_outputs import (
 )
 from headway.exceptions import InvalidRequest
 from headway.models.reply_formats import THINKING_FORMATS, TOOL_FORMATS
+from headway.scheduling.tokens.drafts import Draft
 from headway.validation.values import well_formed
 
 WORKER_BYTES = 512 * 2**20
@@ -39,19 +40,45 @@ class CompileRequest(NamedTuple):
     """Once the grammar has compiled."""
 
 
+class Guess(NamedTuple):
+    """Asks for a reply's drafts: the tokens that its grammar forces, and these where they fit."""
+
+    tokens: Sequence[int]
+    chances: Sequence[float]
+    """As in `Sequence.draft_chances`."""
+    limit: int
+    """The most drafts to give."""
+    least_chance: float
+    """A draft that is less likely than this to be accepted is not worth its mask."""
+
+
 class MaskRequest(NamedTuple):
     """The only message to a worker. It gets one `WorkerMessage` in return."""
 
     tokens: Tokens
     """By a reply's key: its tokens since the last request."""
-    drafts: Tokens
-    """By a reply's key: a guess at the tokens after those, for which masks are wanted too."""
+    guesses: Mapping[int, Guess]
+    """By the key of each reply that wants drafts."""
     ended: Sequence[int]
     """The keys of replies to forget."""
     seconds: float
     """After this long the worker answers with what it has, and keeps the other tokens."""
+    draft_seconds: float
+    """The time that drafts may add, on average. They start once every reply has its own mask."""
     compile: CompileRequest | None
     """In a worker's first request."""
+
+
+class MaskedDraft(NamedTuple):
+    """A draft that the grammar allows, and that does not complete it."""
+
+    token: int
+    confidence: float
+    """That it is accepted if those before it are."""
+    is_forced: bool
+    """Whether the confidence is the grammar's, and not that of the guess."""
+    allowed: bytes
+    """The mask after it."""
 
 
 class GrammarMask(NamedTuple):
@@ -63,14 +90,21 @@ class GrammarMask(NamedTuple):
     """Whether nothing more may follow."""
     problem: str | None = None
     """Why the grammar cannot be followed from here."""
-    after_drafts: tuple[bytes, ...] = ()
-    """The mask after each draft, up to the first that the grammar forbids or that completes it."""
+    drafts: Sequence[MaskedDraft] = ()
+
+    def forced_draft(self) -> Draft | None:
+        """None if the drafts are only the start of the guess that was sent."""
+        if not any(each.is_forced for each in self.drafts):
+            return None
+        tokens = [each.token for each in self.drafts]
+        return Draft("grammar", tokens, [each.confidence for each in self.drafts])
 
 
 class MaskResponse(NamedTuple):
     masks: Mapping[int, GrammarMask]
     """By a reply's key."""
     seconds: float
+    """Without the time of the drafts."""
     memory: int
     """The most bytes that the worker has added to those that it began with."""
 

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -27,6 +27,7 @@ from headway.engine.grammars.messages import (
     START,
     WORKER_BYTES,
     CompileRequest,
+    Guess,
     MaskRequest,
     MaskResponse,
     Tokens,
@@ -235,9 +236,15 @@ class GrammarWorker:
     def __del__(self) -> None:
         self._socket.close()
 
-    def ask(self, tokens: Tokens, seconds: float, drafts: Tokens | None = None) -> None:
+    def ask(
+        self,
+        tokens: Tokens,
+        seconds: float,
+        guesses: Mapping[int, Guess] | None = None,
+        draft_seconds: float = 0,
+    ) -> None:
         compile = None if self.has_compiled else self._compile
-        request = MaskRequest(tokens, drafts or {}, self.ended, seconds, compile)
+        request = MaskRequest(tokens, guesses or {}, self.ended, seconds, draft_seconds, compile)
         self._unsent, self.ended = memoryview(frame(request)), []
         self._send()
 

@@ -120,6 +120,9 @@ class SetMatcher:
         self._position, self._is_stuck = position or self._position, not position
         self._by_byte.consume_tokens(self._index.of_bytes(text) or [token])
 
+    def compute_ff_bytes(self) -> bytes:
+        return self._matcher.compute_ff_bytes()
+
     def compute_bitmask(self) -> bytes:
         mask = bytearray(self._matcher.compute_bitmask())
         verdicts: dict[bytes, bool] = {}

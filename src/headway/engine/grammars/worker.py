@@ -17,8 +17,9 @@ import socket
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,6 +33,8 @@ from headway.engine.grammars.messages import (
     WORKER_BYTES,
     CompileRequest,
     GrammarMask,
+    Guess,
+    MaskedDraft,
     MaskRequest,
     MaskResponse,
     WorkerMessage,
@@ -46,6 +49,8 @@ STACK_BYTES = 8 * 2**20
 SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]{1,30}']
 """Sets of tokens that a mask can allow at once, inside a JSON string. Each takes about 70 bytes for
 every token of the vocabulary, and llguidance's other two save next to no time."""
+OPEN_END_CONFIDENCE = 0.7
+"""That a model ends a token where the forced text ends, as in ` "` before a string's value."""
 _LIMIT_SIGNALS = {signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS}
 _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
@@ -70,6 +75,21 @@ class GrammarCompiler:
 
     def find_error(self, definition: GrammarDefinition) -> str | None:
         return mask_of(_matcher(self._vocabulary, definition)).problem
+
+    def forced_token(self, matcher: Matcher, allowed: bytes) -> tuple[int | None, float]:
+        """The next token of the text that the grammar forces, if any, and the confidence in it."""
+        if len(bits := allowed.strip(b"\0")) == 1 and bits[0].bit_count() == 1:
+            return 8 * allowed.index(bits) + bits[0].bit_length() - 1, 1
+        # A mask leaves the last forced bytes open, since a longer token may go on from them.
+        forced = matcher.compute_ff_bytes()
+        tokens = self._vocabulary.tokenize_bytes(forced) if forced else []
+        if tokens and _allows(allowed, tokens[0]):
+            return tokens[0], OPEN_END_CONFIDENCE
+        return None, 0
+
+
+def _allows(allowed: bytes, token: int) -> bool:
+    return token >> 3 < len(allowed) and bool(allowed[token >> 3] >> (token & 7) & 1)
 
 
 def _matcher(vocabulary: LLTokenizer, definition: GrammarDefinition) -> LLMatcher:
@@ -211,9 +231,9 @@ def serve(connection: socket.socket, compiler: GrammarCompiler, address_space: i
         began = time.process_time()
         try:
             masks = matchers.answer(request)
-            message: WorkerMessage = MaskResponse(
-                masks, time.process_time() - began, _peak_memory() - inherited
-            )
+            seconds = time.process_time() - began
+            matchers.add_drafts(masks, request)
+            message: WorkerMessage = MaskResponse(masks, seconds, _peak_memory() - inherited)
         except InvalidRequest as error:
             message = error
         except MemoryError:
@@ -233,6 +253,7 @@ class _Matchers:
         self._mask_seconds: float
         self._matchers = defaultdict[int, Matcher](lambda: self._start.deep_copy())
         self._unread: dict[int, deque[int]] = {}  # the tokens of replies owed a mask, in turn
+        self._overrun = 0.0  # the seconds that drafts have taken beyond their limits
 
     def answer(self, request: MaskRequest) -> dict[int, GrammarMask]:
         masks: dict[int, GrammarMask] = {}
@@ -253,28 +274,46 @@ class _Matchers:
                 self._unread[key] = unread
             else:
                 masks[key] = mask_of(matcher)
-                if drafts := request.drafts.get(key):
-                    masks[key] = self._with_drafts(masks[key], matcher, drafts, stop_at)
             if time.process_time() > stop_at:
                 break
         return masks
 
-    def _with_drafts(
-        self, mask: GrammarMask, matcher: Matcher, drafts: Sequence[int], stop_at: float
-    ) -> GrammarMask:
-        matcher, allowed, after_drafts = matcher.deep_copy(), mask.allowed, []
-        for token in drafts:
-            byte, bit = divmod(token, 8)
-            is_allowed = byte < len(allowed) and allowed[byte] >> bit & 1
-            if not is_allowed or time.process_time() > stop_at:
-                break
-            _limit_cpu_time(self._mask_seconds)
+    def add_drafts(self, masks: dict[int, GrammarMask], request: MaskRequest) -> None:
+        """The replies take turns, a draft at a time. No mask can be cut short, so later requests
+        make up for the time by which one overruns."""
+        stop_at = time.thread_time() + request.draft_seconds - self._overrun
+        turns = deque[tuple[Iterator[MaskedDraft], list[MaskedDraft]]]()
+        for key, guess in request.guesses.items():
+            if (mask := masks.get(key)) and not (mask.is_complete or mask.problem):
+                masks[key] = mask._replace(drafts=(found := list[MaskedDraft]()))
+                turns.append((self._drafts(self._matchers[key], mask.allowed, guess), found))
+        _limit_cpu_time(self._mask_seconds)
+        while turns and time.thread_time() < stop_at:
+            drafts, found = turn = turns.popleft()
+            if draft := next(drafts, None):
+                found.append(draft)
+                turns.append(turn)
+        self._overrun = max(0, time.thread_time() - stop_at)
+
+    def _drafts(self, matcher: Matcher, allowed: bytes, guess: Guess) -> Iterator[MaskedDraft]:
+        """Follows the guess until the grammar forbids a token of it, or forces a likelier one."""
+        matcher, chance = matcher.deep_copy(), 1.0
+        confidences = (after / before for before, after in pairwise([1, *guess.chances]) if before)
+        guessed = deque(zip(guess.tokens, confidences, strict=False))
+        for _ in range(guess.limit):
+            token, confidence = self._compiler.forced_token(matcher, allowed)
+            is_forced = True
+            if guessed and guessed[0][1] > confidence and _allows(allowed, guessed[0][0]):
+                (token, confidence), is_forced = guessed[0], False
+            if guessed and guessed.popleft()[0] != token:
+                guessed.clear()
+            if token is None or (chance := chance * confidence) < guess.least_chance:
+                return
             matcher.consume_token(token)
-            following = mask_of(matcher)
-            if following.is_complete or following.problem:
-                break
-            after_drafts.append(allowed := following.allowed)
-        return mask._replace(after_drafts=tuple(after_drafts))
+            mask = mask_of(matcher)
+            if mask.is_complete or mask.problem:
+                return
+            yield MaskedDraft(token, confidence, is_forced, allowed := mask.allowed)
 
     def _compile(self, request: CompileRequest) -> GrammarMask:
         self._mask_seconds = request.mask_seconds

@@ -13,6 +13,8 @@ from headway.urgency import PriorityClass
 WAIT_SHARE = 0.5
 WAIT_SECONDS = 0.002, 0.02
 """A step waits for masks for this share of the last step's time, within these bounds."""
+DRAFT_SHARE = 0.2
+"""Of that wait: the time that the masks after drafts may add, for all grammars together."""
 MESSAGE_SECONDS = 0.0001
 """What asking for masks costs the engine itself."""
 
@@ -83,6 +85,15 @@ class MaskPlanner:
                 demand.role = role
                 started.append(demand)
         return started
+
+    def draft_seconds(self, demand: D, demands: Collection[D]) -> float:
+        """How long the masks after its drafts may hold up the tokens of a demand that has started.
+
+        Only quick grammars get any: slow masks would overrun it, and worse work has no drafts.
+        """
+        if demand.role is not MaskRole.QUICK:
+            return 0
+        return DRAFT_SHARE * self.wait_seconds / len(demands)
 
     def answered(self, demand: MaskDemand, seconds: float, best: PriorityClass, now: float) -> None:
         demand.role, demand.seconds, demand.since = None, seconds, now
