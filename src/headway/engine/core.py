@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from headway.backends.interface import ForwardBatch, Indices
+from headway.backends.interface import ForwardBatch
 from headway.checkpoints import Tokenizer
+from headway.engine.batches import forward_batch
 from headway.engine.grammars.masks import MaskCollector
 from headway.engine.inbox import Inbox
 from headway.engine.messages import Delta, Request
@@ -16,11 +15,10 @@ from headway.engine.pipeline import Pipeline, StepInput, StepOutput
 from headway.engine.request_state import RequestState
 from headway.engine.speculation.speculator import Speculator
 from headway.exceptions import DeadlineExceeded, HeadwayError
-from headway.scheduling.tokens.bounded_state import RecurrentStateManager, SlidingWindowManager
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps, ScheduledChunk, ScheduledStep
+from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps, ScheduledStep
 from headway.telemetry.stats import KVCacheUsage, RequestStats, StatsSnapshot, StatsTable, Stopwatch
 from headway.urgency import NAMED_PRIORITIES, PriorityClass
 
@@ -224,52 +222,17 @@ class EngineCore:
                 self.speculator.forget(sequence)
 
     def _batch(self, step: ScheduledStep) -> ForwardBatch:
-        chunks = step.chunks
+        # First, since the head's drafts may add to a sequence's pages.
         draft_requests = self.speculator.draft_requests(step) if self.speculator else ()
-        tokens: list[int] = []
-        pages = np.zeros((len(chunks), max(len(c.sequence.pages) for c in chunks)), np.int32)
-        samples, scorings = [], []
-        for index, chunk in enumerate(chunks):
-            sequence, start, rows, drafts = chunk
-            tokens += sequence.tokens[start : start + rows]
-            tokens += drafts
-            pages[index, : len(sequence.pages)] = sequence.pages
-            state = self._requests[sequence.id]
-            samples.append(state.samples(chunk))
-            scorings.append(state.scoring(chunk))
-        starts = np.array([chunk.start for chunk in chunks], np.int32)
-        counts = np.array([chunk.rows for chunk in chunks], np.int32)
-        batch = ForwardBatch(np.array(tokens, np.int32), starts, counts, pages, samples, scorings)
-        if windows := self.scheduler.cache.windows:
-            batch.window_pages = _window_table(windows, chunks, pages.shape[1])
-        if slots := self.scheduler.cache.slots:
-            batch.read_slots, batch.write_slots = _slot_tables(slots, chunks)
+        states = [(self._requests[chunk.sequence.id], chunk) for chunk in step.chunks]
+        samples = [state.samples(chunk) for state, chunk in states]
+        scorings = [state.scoring(chunk) for state, chunk in states]
+        batch = forward_batch(self.scheduler.cache, step.chunks, samples, scorings)
         batch.draft_requests = draft_requests
         return batch
 
     def _fail(self, sequence: Sequence, error: HeadwayError) -> None:
         self._emit(sequence, Delta(sequence.id, error=error))
-
-
-def _window_table(
-    windows: SlidingWindowManager, chunks: list[ScheduledChunk], width: int
-) -> Indices:
-    table = np.zeros((len(chunks), width), np.int32)
-    for row, chunk in zip(table, chunks, strict=True):
-        first, pages = windows.first_page(chunk.start), windows.tables[chunk.sequence]
-        row[first : first + len(pages)] = pages
-    return table
-
-
-def _slot_tables(
-    slots: RecurrentStateManager, chunks: list[ScheduledChunk]
-) -> tuple[Indices, Indices]:
-    writes: list[int] = []
-    for sequence, start, rows, _ in chunks:
-        by_position = slots.writes(sequence, start + rows)
-        writes += [by_position.get(start + row + 1, -1) for row in range(rows)]
-    reads = [slots.tables[chunk.sequence][0] for chunk in chunks]
-    return np.array(reads, np.int32), np.array(writes, np.int32)
 
 
 @dataclass(slots=True)

@@ -49,7 +49,7 @@ class KVCacheManager:
 
     def demands(self, sequence: Sequence) -> dict[PagePool, int]:
         """How many unheld pages `fill` would take from each pool."""
-        hits, first = self._prefix_hit(sequence), sequence.computed // self.page_size
+        hits, first = self.prefix_hit(sequence), sequence.computed // self.page_size
         # Pages that others hold already cost nothing.
         shared = sum(self.pool.holders(page) > 0 for page in hits[len(sequence.pages) - first :])
         boundary = first + len(hits) if hits else None
@@ -81,7 +81,7 @@ class KVCacheManager:
         matched = len(self._cached_pages(sequence)) if self.bounded else 0
         if matched:
             self._points(sequence).branch = sequence.computed // self.page_size + matched
-        self._adopt(sequence, self._prefix_hit(sequence))
+        self._adopt(sequence, self.prefix_hit(sequence))
         if matched and self._conversations:
             self._conversations.begin_turn(sequence, self._points(sequence))
             self._prune(sequence)
@@ -270,7 +270,7 @@ class KVCacheManager:
     def _lacking(self, sequence: Sequence, drafts: int = 0) -> int:
         return max(0, -(-(len(sequence.tokens) + drafts) // self.page_size) - len(sequence.pages))
 
-    def _prefix_hit(self, sequence: Sequence) -> list[int]:
+    def prefix_hit(self, sequence: Sequence) -> list[int]:
         """The cached pages that the sequence can skip: every kind of state must resume there."""
         pages, first = self._cached_pages(sequence), sequence.computed // self.page_size
         if pages and self.bounded:
