@@ -49,8 +49,8 @@ class Kernels:
     """A stage on the C kernels, which pauses where `FakePipeline` says."""
 
     def __init__(self, folder, layers=None, capacity=None):
-        options = BackendOptions(CONTEXT, 8, None, NUM_TOKENS, [UNUSED], capacity)
-        self._backend = CpuBackend(Checkpoint.open(folder, layers), options, threads=1)
+        options = BackendOptions(CONTEXT, 8, None, NUM_TOKENS, [UNUSED], capacity, threads=1)
+        self._backend = CpuBackend(Checkpoint.open(folder, layers), options)
         self.capacity = self._backend.capacity
         self.layers_until_pause = None
 

@@ -126,7 +126,7 @@ class KVCacheManager:
 
     def reserve_positions(self, sequence: Sequence, start: int, count: int) -> int:
         """For a draft head: full pages for up to `count` positions. Returns for how many."""
-        pages = len(sequence.pages) + self.pool.available_to(sequence.urgency.priority)
+        pages = len(sequence.pages) + self.pool.available_to_drafts(sequence.urgency.priority)
         if (count := min(count, pages * self.page_size - start)) <= 0:
             return 0
         lacking = self._lacking(sequence, start + count - len(sequence.tokens))
