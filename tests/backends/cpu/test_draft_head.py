@@ -104,7 +104,7 @@ def test_a_converted_file_drafts_as_its_checkpoint_does(published, case):
 
 
 def test_drafts_depend_only_on_the_tokens_before_them(published):
-    """Through chunks, batches, cache hits, preemptions, pauses, and accepted and rejected drafts."""
+    """Through chunks, batches, cache hits, preemptions, pauses, and right and wrong drafts."""
     folder, draft, advance = published(qwen3_5.PREDICTING), CpuPass.draft, CpuPass.advance
     prompts = [TOKENS, TOKENS[:32] + TOKENS[:5], 3 * TOKENS, TOKENS[:1]]
     params = SamplingParams(seed=1, max_tokens=40, ignore_eos=True, frequency_penalty=0.5)
