@@ -89,15 +89,19 @@ class CpuBackend:
         model = self._model
         hidden = np.zeros((len(batch.tokens), model.columns), np.float32)
         layers, draft_head = range(len(model.spec.layers)), self._draft_head
+        embedded = None
         if batch.trimmed_slots:
             for slots in self._slots:
                 trim_slots(slots, batch.trimmed_slots)
             layers, draft_head = range(0), None
         elif batch.hidden is None:
             model.embed(hidden, batch.tokens)
+            embedded = hidden.copy() if draft_head else None
         else:
             hidden[:, : batch.hidden.shape[1]] = batch.hidden
-        return CpuPass(model, self._sampler, draft_head, replace(batch, hidden=hidden), layers)
+        return CpuPass(
+            model, self._sampler, draft_head, replace(batch, hidden=hidden), layers, embedded
+        )
 
 
 def _allocate_caches(spec: ModelSpec, capacity: BackendCapacity) -> list[NDArray[Any]]:
@@ -116,6 +120,7 @@ class CpuPass:
     draft_head: CpuDraftHead | None
     batch: ForwardBatch  # the layers work on its `hidden` in place
     layers: range  # those still to run
+    embedded: Activations | None  # the first layer's input, which saves a draft head a look-up
 
     def advance(self, pause: Pause | None) -> bool:
         batch, hidden = self.batch, self.activations()
@@ -126,12 +131,13 @@ class CpuPass:
             self.layers = range(reached, self.layers.stop)
         if self.layers or (self.draft_head and is_due(pause)):
             return False
-        if self.draft_head:
-            self.draft_head.store(batch, hidden)
+        if head := self.draft_head:
+            embedded = head.embed(batch.tokens) if self.embedded is None else self.embedded
+            head.store(batch, embedded, hidden)
         return True
 
     def keep(self, sequences: Sequence[int]) -> None:
-        self.batch = self.batch.only(sequences)
+        self.batch, self.embedded = self.batch.only(sequences), None
 
     def results(self) -> list[SequenceOutput]:
         assert self.sampler

@@ -79,7 +79,12 @@ class CpuDraftHead:
         self.kernels = model.draft_kernels(own, layer, pages)
         self._sampler = CpuSampler(self.kernels, options, model.spec.vocab_size)
 
-    def store(self, batch: ForwardBatch, hidden: Activations) -> None:
+    def embed(self, tokens: Indices) -> Floats:
+        embedded = np.empty((len(tokens), self._model.width), np.float32)
+        self._model.embed(embedded, tokens)
+        return embedded
+
+    def store(self, batch: ForwardBatch, embedded: Floats, hidden: Activations) -> None:
         """Writes the keys and values of all the batch's rows. `hidden` is the model's output."""
         assert batch.read_slots is not None
         assert batch.write_slots is not None
@@ -91,7 +96,7 @@ class CpuDraftHead:
         previous[firsts[goes_on]] = self._last_outputs[batch.read_slots[goes_on]]
         is_kept = batch.write_slots >= 0
         self._last_outputs[batch.write_slots[is_kept]] = outputs[is_kept]
-        self._run(batch.tokens, previous, batch.starts, batch.counts, batch.pages, _NO_ROWS)
+        self._run(embedded, previous, batch.starts, batch.counts, batch.pages, _NO_ROWS)
 
     def draft(
         self,
@@ -105,7 +110,7 @@ class CpuDraftHead:
         chains = self._start_chains(batch, hidden, outputs)
         while (chains := [each for each in chains if not each.is_complete]) and not is_due(pause):
             rows = self._run(
-                np.array([chain.token for chain in chains], np.int32),
+                self.embed(np.array([chain.token for chain in chains], np.int32)),
                 np.stack([chain.previous for chain in chains]),
                 np.array([len(chain.sample.history) for chain in chains], np.int32),
                 np.ones(len(chains), np.int32),
@@ -140,7 +145,7 @@ class CpuDraftHead:
 
     def _run(
         self,
-        tokens: Indices,
+        embedded: Floats,
         previous: Floats,
         starts: Indices,
         counts: Indices,
@@ -149,9 +154,8 @@ class CpuDraftHead:
     ) -> Activations:
         """Runs the head's layer, and returns its rows from before the final norm."""
         size, width = self._size, self._model.width
-        rows = np.zeros((len(tokens), 3 * width), np.float32)
-        self._model.embed(rows, tokens)
-        rows[:, width : width + size] = self._norm("token", rows)
+        rows = np.zeros((len(embedded), 3 * width), np.float32)
+        rows[:, width : width + size] = self._norm("token", embedded)
         rows[:, 2 * width : 2 * width + size] = self._norm("hidden", previous)
         self.kernels.run(rows, starts, counts, pages, None, None, None, output_rows, 0, 1, None, 0)
         return rows
