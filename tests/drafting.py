@@ -1,7 +1,10 @@
-"""Gives an engine a drafter that a test controls."""
+"""Gives an engine a drafter that a test controls, and collects its replies."""
+
+from dataclasses import replace
 
 from headway.engine.speculation.speculator import Speculator
 from headway.scheduling.tokens.drafts import Draft
+from headway.urgency import Urgency
 
 
 class ScriptedDrafter:
@@ -21,3 +24,14 @@ def draft_with(core, guess):
     so that steps verify them. Call it while the engine has no requests."""
     core.speculator = Speculator(core._tokenizer.num_tokens, [ScriptedDrafter(guess)])
     core.speculator.acceptance.record = lambda *_: None
+
+
+def replies(loaded, prompt, params):
+    """Each choice's deltas, by its seed."""
+    requests = loaded.input_processor.requests(prompt, params, Urgency())
+    found = {request.id: [] for request in requests}
+    loaded.core.add(requests)
+    while loaded.core.has_work:
+        for delta in loaded.core.step():
+            found[delta.request_id].append(replace(delta, request_id="", cached_tokens=0))
+    return {request.sampling.seed: found[request.id] for request in requests}

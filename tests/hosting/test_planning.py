@@ -11,7 +11,7 @@ from headway.engine.pipeline import LocalPipeline
 from headway.hosting.split.planning import plan_stages
 from headway.llm import SamplingParams
 from headway.scheduling.tokens.limits import BackendCapacity
-from tests.engine.test_drafts import replies
+from tests.drafting import replies
 from tests.published import distinct_cases, qwen3_5
 
 FREE = {"node": 8 << 30}

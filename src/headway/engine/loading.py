@@ -8,17 +8,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 
-from headway.backends.interface import BackendOptions, ModelBackend
+from headway.backends.interface import BackendOptions, ModelBackend, require_memory
 from headway.checkpoints import Checkpoint, ModelMetadata, is_encoder
 from headway.checkpoints.checkpoint import find_unsupported_feature
+from headway.device.machine import available_memory
 from headway.device.turn import SoleTurn, Turn
 from headway.engine.calibration import calibrate
 from headway.engine.core import EngineCore
-from headway.engine.devices import NEEDS_EXTRA, check_device, place
+from headway.engine.devices import NEEDS_EXTRA, check_device, choose_device, place
 from headway.engine.input_processor import InputProcessor
 from headway.engine.options import EngineOptions
 from headway.engine.pipeline import LocalPipeline, Pipeline, Stage
 from headway.engine.speculation.draft_head import HeadDrafter
+from headway.engine.speculation.draft_loading import (
+    draft_memory,
+    load_draft_model,
+    open_draft_model,
+)
+from headway.engine.speculation.draft_model import DraftModel
 from headway.engine.speculation.speculator import Speculator
 from headway.exceptions import CheckpointError, EngineError, InvalidRequest, OutOfMemoryError
 from headway.scheduling.tokens.limits import BackendCapacity
@@ -57,6 +64,8 @@ def load(
         if not (feature := find_unsupported_feature(model)):
             raise
     else:
+        if options.draft_model:
+            return _load_with_draft_model(checkpoint, options.draft_model, options, turn_on)
         stage = load_stage(checkpoint, options, turn_on)
         return assemble(checkpoint, options, LocalPipeline(stage))
     return _load_with_transformers(model, feature, options, turn_on)
@@ -105,7 +114,12 @@ def backend_options(metadata: ModelMetadata, options: EngineOptions) -> BackendO
     )
 
 
-def assemble(metadata: ModelMetadata, options: EngineOptions, pipeline: Pipeline) -> LoadedModel:
+def assemble(
+    metadata: ModelMetadata,
+    options: EngineOptions,
+    pipeline: Pipeline,
+    draft_model: DraftModel | None = None,
+) -> LoadedModel:
     """Builds an engine around layers that are loaded already, here or in other processes."""
     # Every request that the input processor accepts must fit, or it would wait for ever.
     cache_tokens = pipeline.capacity.num_tokens
@@ -124,12 +138,30 @@ def assemble(metadata: ModelMetadata, options: EngineOptions, pipeline: Pipeline
     )
     scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
     head = HeadDrafter(scheduler.cache) if pipeline.capacity.has_draft_head else None
-    speculator = Speculator(metadata.tokenizer.num_tokens, head=head) if speculates else None
+    num_tokens = metadata.tokenizer.num_tokens
+    speculator = Speculator(num_tokens, stepwise=draft_model, head=head) if speculates else None
     return LoadedModel(
         InputProcessor(metadata, max_model_len, needs_hints=bool(scheduler.cache.bounded)),
         EngineCore(pipeline, scheduler, metadata.tokenizer, speculator),
         f"{pipeline.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
     )
+
+
+def _load_with_draft_model(
+    checkpoint: Checkpoint,
+    name: str | os.PathLike[str],
+    options: EngineOptions,
+    turn_on: Callable[[str], Turn],
+) -> LoadedModel:
+    """Whatever is wrong with the draft model is refused before the long load of its target."""
+    weights = (checkpoint.as_int8() if options.quantize else checkpoint).weights
+    device = choose_device(options.device, is_quantised=weights.is_quantised)
+    draft = open_draft_model(name, checkpoint, device)
+    needed = weights.nbytes + (options.kv_cache_bytes() or 0) + draft_memory(draft, options)
+    require_memory(needed, available_memory(), "or leave draft_model out")
+    stage = load_stage(checkpoint, replace(options, device=device), turn_on)
+    draft_model = load_draft_model(draft, checkpoint, options, stage.turn)
+    return assemble(checkpoint, options, LocalPipeline(stage), draft_model)
 
 
 def _load_with_transformers(
@@ -140,6 +172,8 @@ def _load_with_transformers(
 ) -> LoadedModel:
     if options.quantize:
         raise needs_built_in("quantize", model, feature)
+    if options.draft_model:
+        raise needs_built_in("draft_model", model, feature)
     if not (find_spec("torch") and find_spec("transformers")):
         raise CheckpointError(
             f"cannot load {os.fspath(model)!r}: {feature} is not built in, and running it through "

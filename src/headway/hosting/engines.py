@@ -1,6 +1,7 @@
 """Starts the engine of a model's replica."""
 
 import asyncio
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,11 +11,14 @@ from typing import Any
 from headway.checkpoints import ModelMetadata, is_encoder
 from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import DeploymentKey
+from headway.device.turn import SoleTurn, Turn
 from headway.engine.async_engine import AsyncEngine
 from headway.engine.devices import place
 from headway.engine.encoders.async_encoder import AsyncEncoder
 from headway.engine.loading import LoadedModel, assemble, load
 from headway.engine.options import EngineOptions
+from headway.engine.speculation.draft_loading import load_draft_model, open_draft_model
+from headway.exceptions import InvalidRequest
 from headway.hosting.process import bind_to_device, device_lock, stage_devices
 from headway.hosting.split.pipeline import SplitPipeline
 
@@ -37,6 +41,12 @@ async def start_engine(
     options = replace(options, device=device)
     if not is_encoder(source):
         return AsyncEngine(load(source, options, partial(device_lock, options)))
+    if options.draft_model:
+        raise InvalidRequest(
+            f"draft_model is for language models, and {os.fspath(source)!r} is an embedder or a "
+            "reranker; leave the option out",
+            "draft_model",
+        )
 
     def start_encoder(device: str) -> AsyncEncoder:
         return AsyncEncoder(
@@ -57,9 +67,17 @@ async def start_engine(
 async def _load_split(
     source: str | Path, options: EngineOptions, stages: Sequence[DeploymentKey], timeout: float
 ) -> LoadedModel:
+    turn: Turn = SoleTurn()
+    if options.draft_model:  # it runs in this process, and takes turns with the first stage
+        first, *_ = stage_devices(options.device, len(stages))
+        turn = device_lock(options, bind_to_device(first if first.startswith("cpu") else "cpu"))
     table_cache = current_table_cache()
     await asyncio.to_thread(table_cache.fetch)
-    pipeline = SplitPipeline(table_cache, stages, timeout)
+    pipeline = SplitPipeline(table_cache, stages, timeout, turn)
     metadata = await asyncio.to_thread(ModelMetadata.open, source)
     await asyncio.to_thread(pipeline.open)
-    return await asyncio.to_thread(assemble, metadata, options, pipeline)
+    draft_model = None
+    if name := options.draft_model:
+        draft = await asyncio.to_thread(open_draft_model, name, metadata, "cpu")
+        draft_model = await asyncio.to_thread(load_draft_model, draft, metadata, options, turn)
+    return await asyncio.to_thread(assemble, metadata, options, pipeline, draft_model)

@@ -11,12 +11,11 @@ from contextlib import suppress
 from itertools import count, pairwise
 from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, cast
 
-import numpy as np
-
 from headway.deployments.control.system_actors import when_answered
 from headway.deployments.replica.context import ThisProcess
 from headway.deployments.routing.table_cache import RoutingTableCache
 from headway.deployments.specs import DeploymentKey, DeploymentTarget
+from headway.device.turn import Turn
 from headway.engine.pipeline import StepInput, StepOutput
 from headway.exceptions import DeploymentUnavailableError, HeadwayError
 from headway.hosting.split.host import StageHost
@@ -169,9 +168,15 @@ class SplitPipeline:
     is_remote = True
 
     def __init__(
-        self, table_cache: RoutingTableCache, keys: Sequence[DeploymentKey], timeout: float
+        self,
+        table_cache: RoutingTableCache,
+        keys: Sequence[DeploymentKey],
+        timeout: float,
+        turn: Turn,
     ) -> None:
-        self.pause_word = np.zeros(1, np.int32)  # unused: stages pause by `ActiveSteps`
+        """`turn` is for a draft model in this process. Stages pause by `ActiveSteps` instead."""
+        self.pause_word = turn.pause_word
+        self._turn = turn
         self._timeout = timeout
         self._outputs = deque[StepOutput]()
         self._woken = threading.Event()
@@ -223,6 +228,7 @@ class SplitPipeline:
         return outputs if self._known_breaks == self._chain.breaks else []
 
     def wake(self) -> None:
+        self._turn.wake()
         self._woken.set()
 
     def _check_timeout(self) -> None:

@@ -15,6 +15,7 @@ from headway.device.machine import gibibytes
 from headway.engine.devices import choose_device
 from headway.engine.loading import backend_options, needs_built_in
 from headway.engine.options import EngineOptions
+from headway.engine.speculation.draft_loading import draft_memory, open_draft_model
 from headway.exceptions import OutOfMemoryError
 from headway.hosting.process import stage_devices
 from headway.scheduling.tokens.limits import BackendCapacity
@@ -55,6 +56,11 @@ def plan_stages(
     if devices[-1].startswith("cpu") and options.speculation != "off":
         weights = weights.with_draft_head()
         spec = weights.model
+    if options.draft_model:
+        draft = open_draft_model(options.draft_model, first, "cpu" if on_cpu else "a GPU")
+        # It runs beside each pipeline's scheduler, and any node may get one of those.
+        taken = -(-pipelines // max(len(free), 1)) * draft_memory(draft, options)
+        free = {node: max(0, size - taken) for node, size in free.items()}
 
     wanted, whole = backend_options(first, options), cache_layout(spec.stateful_parts)
     if (asked := wanted.kv_cache_memory) is None:
