@@ -101,8 +101,10 @@ class DraftModel:
         self._run(chunks, [[] for _ in chunks])
 
     def seconds(self, drafts: Mapping[Sequence, Draft]) -> float:
-        chunks = [self._chunk(*each) for each in drafts.items() if each[0] in self._entries]
-        return self._cost.predict(_shape(chunks))
+        """Without what the sequences lag by, which `catch_up` weighs."""
+        context = sum(len(sequence.tokens) for sequence in drafts)
+        count = len(drafts)
+        return self._cost.predict(StepShape(count, count, context, context, count))
 
     def extend(self, drafts: Mapping[Sequence, Draft]) -> None:
         sequences = [s for s in islice(drafts, MAX_SEQUENCES) if self._reserve(s, drafts[s])]
