@@ -109,7 +109,7 @@ def test_only_the_needed_files_are_downloaded(hub):
     assert (checkpoint.weights.head() == Checkpoint.open(hub.folder).weights.head()).all()
 
 
-def test_a_shard_with_only_a_vision_tower_and_a_draft_head_is_not_downloaded(hub):
+def test_a_shard_with_only_a_vision_tower_and_a_draft_head_is_downloaded_only_to_draft(hub):
     shutil.rmtree(hub.folder)
     index = qwen3_5.DENSE.write(hub.folder, shards=2) / "model.safetensors.index.json"
     files = json.loads(index.read_bytes())["weight_map"]
@@ -122,6 +122,10 @@ def test_a_shard_with_only_a_vision_tower_and_a_draft_head_is_not_downloaded(hub
     assert unused
     assert LAST_SHARD in hub.downloads
     assert "rest.safetensors" not in hub.downloads
+    assert Checkpoint.open(NAME, range(1)).with_draft_head().weights.model.draft_head
+    assert "rest.safetensors" not in hub.downloads
+    assert not Checkpoint.open(NAME).with_draft_head().spec.draft_head  # the shard is damaged
+    assert "rest.safetensors" in hub.downloads
 
 
 def test_a_cached_model_opens_without_the_network(hub):

@@ -9,18 +9,19 @@ from headway.scheduling.tokens.sequence import Sequence
 from headway.scheduling.tokens.steps import ScheduledStep
 
 RECENT_TOKENS = 256
-RARE_TOKENS = 4
+RARE_TOKENS = 2
 """How many of those may have ids that the head does not score."""
-MIN_SCORED_TOKENS = 32_768
+MIN_SCORED_TOKENS = 65_536
 
 
-def ids_to_score(tokens: list[int]) -> int:
+def ids_to_score(sequence: Sequence) -> int:
     """A bound on the ids that are likely to come next.
 
     Scoring a large vocabulary is most of a draft's cost. BPE gives low ids to common tokens, but
-    which ones are common depends on the language, so the bound follows the sequence's own text.
+    which ones are common depends on the language, so the bound follows the reply's own text.
     """
-    recent = sorted(tokens[-RECENT_TOKENS:])
+    tokens = sequence.tokens
+    recent = sorted(tokens[max(sequence.prompt_len, len(tokens) - RECENT_TOKENS) :]) or [0]
     return max(MIN_SCORED_TOKENS, recent[-1 - RARE_TOKENS * len(recent) // RECENT_TOKENS] + 1)
 
 
@@ -41,9 +42,7 @@ class HeadDrafter:
         for sequence, start, rows, _ in step.chunks if budgets else ():
             most, least = budgets.get(sequence, (0, 0))
             most = self._cache.reserve_positions(sequence, start + rows, most)
-            requests.append(
-                DraftRequest(most, least, ids_to_score(sequence.tokens)) if most else None
-            )
+            requests.append(DraftRequest(most, least, ids_to_score(sequence)) if most else None)
         return requests
 
     def stepped(self, output: StepOutput) -> None:

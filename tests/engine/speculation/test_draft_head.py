@@ -1,0 +1,124 @@
+"""An engine drafts with its checkpoint's own head, and needs none."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from headway.backends.cpu.memory import cache_layout
+from headway.checkpoints import Checkpoint
+from headway.device.turn import SoleTurn
+from headway.engine.loading import assemble, load, load_stage
+from headway.engine.options import EngineOptions
+from headway.engine.speculation.draft_head import MIN_SCORED_TOKENS, ids_to_score
+from headway.llm import SamplingParams, StructuredOutputsParams
+from headway.scheduling.tokens.sequence import Sequence
+from headway.urgency import Urgency
+from tests.hosting.test_planning import Chain, plan
+from tests.published import qwen3_5
+
+PARAMS = SamplingParams(seed=0, max_tokens=120, ignore_eos=True, temperature=0.7)
+AUTO, OFF = EngineOptions(device="cpu"), EngineOptions(device="cpu", speculation="off")
+
+
+def reply(loaded, params=PARAMS):
+    """The tokens, and how many steps gave them. The draft head is the only drafter."""
+    core, tokens, steps = loaded.core, [], 0
+    if core.speculator:
+        core.speculator.drafters.clear()
+    core.add(loaded.input_processor.requests("Hello world", params, Urgency()))
+    while core.has_work:
+        tokens += (new := [delta.error or delta.token for delta in core.step()])
+        steps += bool(new)
+    return tokens, steps
+
+
+def with_head(change):
+    """`change(name, array)` gives each of the head's tensors a new name and value, or None."""
+
+    def tensors(config, random):
+        for name, array in qwen3_5.predicting_tensors(config, random):
+            if changed := change(name, array) if name.startswith("mtp.") else (name, array):
+                yield changed
+
+    return replace(qwen3_5.PREDICTING, tensors=tensors)
+
+
+@pytest.mark.parametrize(
+    ("options", "changes"),
+    [
+        ({}, {"temperature": 0, "frequency_penalty": 2}),
+        ({}, {}),
+        ({"quantize": "int8"}, {}),
+        ({}, {"structured_outputs": StructuredOutputsParams(regex="(?s:.){1000}")}),
+    ],
+    ids=["greedy", "sampled", "int8", "grammar"],
+)
+def test_a_head_that_predicts_gives_the_same_reply_in_fewer_steps(published, options, changes):
+    folder, params = published(qwen3_5.PREDICTING), replace(PARAMS, **changes)
+    tokens, steps = reply(load(folder, replace(AUTO, **options)), params)
+    assert tokens == reply(load(folder, replace(OFF, **options)), params)[0]
+    assert steps < 0.75 * len(tokens)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_last_stage_drafts_and_its_plan_has_room_for_that(tmp_path, tied):
+    folder = qwen3_5.PREDICTING.changed("", tie_word_embeddings=tied).write(tmp_path)
+    plans, plain = plan(folder, 4, kv_cache_memory=10**6), plan(folder, 4, speculation="off")
+    parts = [Checkpoint.open(folder, each.layers) for each in plans]
+    stages = [load_stage(x, AUTO, lambda _: SoleTurn(), plans[0].capacity) for x in parts]
+
+    tokens, steps = reply(assemble(Checkpoint.open(folder), AUTO, Chain(stages)))
+    assert tokens == reply(load(folder, OFF))[0]
+    assert steps < 0.75 * len(tokens)
+
+    def beside_weights(plan, part):
+        cache = cache_layout(part.spec.stateful_parts).bytes_of(plan.capacity)
+        return plan.memory - cache - part.weights.nbytes
+
+    last = parts[-1].with_draft_head()
+    assert last.weights.nbytes > parts[-1].weights.nbytes
+    assert beside_weights(plans[-1], last) == beside_weights(plain[-1], parts[-1])
+
+
+def test_with_speculation_off_the_head_is_not_loaded_and_takes_no_cache(published):
+    folder = published(qwen3_5.DENSE)
+    on, off = (load(folder, replace(x, kv_cache_memory=10**6)).core for x in (AUTO, OFF))
+    assert on.speculator.head
+    assert on.scheduler.cache.pool.size < 0.6 * off.scheduler.cache.pool.size
+
+
+@pytest.mark.parametrize(
+    ("change", "has_head", "warning"),
+    [
+        (lambda name, x: None, False, ""),
+        (lambda name, x: (f"model.{name}", x), True, ""),
+        (lambda name, x: None if "k_proj" in name else (name, x), False, "lack mtp.layers.0"),
+        (lambda name, x: (name, x.T if "fc" in name else x), False, "mtp.fc.weight has the shape"),
+        (lambda name, x: (name, x * np.nan), True, ""),
+        (lambda name, x: (name, x * np.inf if "v_proj" in name else x), True, ""),
+    ],
+    ids=["absent", "nested", "incomplete", "misshapen", "NaN", "infinite"],
+)
+def test_whatever_the_head_is_the_reply_is_the_same(
+    tmp_path, published, caplog, change, has_head, warning
+):
+    loaded = load(with_head(change).write(tmp_path), AUTO)
+    assert bool(loaded.core.speculator.head) == has_head
+    assert reply(loaded)[0] == reply(load(published(qwen3_5.PREDICTING), OFF))[0]
+    assert warning in caplog.text
+    assert bool(caplog.text) == bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        ([], MIN_SCORED_TOKENS),
+        ([5, 100_000], 100_001),
+        ([240_000, *300 * [90_000], 240_000, 240_000], 90_001),
+    ],
+)
+def test_the_ids_that_are_scored_cover_all_but_the_rarest_of_the_reply(output, expected):
+    sequence = Sequence("", 9 * [248_000], Urgency())
+    sequence.tokens += output
+    assert ids_to_score(sequence) == expected
