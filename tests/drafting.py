@@ -1,6 +1,7 @@
 """Gives an engine a drafter that a test controls, and collects its replies."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 from headway.engine.speculation.speculator import Speculator
 from headway.scheduling.tokens.drafts import Draft
@@ -20,10 +21,17 @@ class ScriptedDrafter:
 
 
 def draft_with(core, guess):
-    """Every draft from `guess(request, tokens, limit)` counts as certain, however many were wrong,
-    so that steps verify them. Call it while the engine has no requests."""
-    core.speculator = Speculator(core._tokenizer.num_tokens, [ScriptedDrafter(guess)])
+    """Steps verify all that fits of each draft from `guess(request, tokens, limit)`, however many
+    were wrong. Call it while the engine has no requests."""
+    drafters = [ScriptedDrafter(guess)]
+    core.speculator = Speculator(core.scheduler, core._tokenizer.num_tokens, drafters)
     core.speculator.acceptance.record = lambda *_: None
+    make_rows_free(core)
+
+
+def make_rows_free(core):
+    """The policy then verifies any draft with a chance, whatever this machine's timings are."""
+    core.scheduler.drafts._cost = SimpleNamespace(predict=lambda shape: 1e-9)
 
 
 def replies(loaded, prompt, params):

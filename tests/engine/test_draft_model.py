@@ -206,7 +206,7 @@ def test_a_fault_in_the_draft_model_fails_no_request(tiny_model, drafted, caplog
         faults.append(batch)
         raise OSError("a table on disk is gone")
 
-    loaded.core.speculator._stepwise._backend.begin = fail
+    loaded.core.speculator.stepwise._backend.begin = fail
     expected = replies(load(tiny_model, INT8), "Hi", PARAMS)
     assert replies(loaded, "Hi", PARAMS) == replies(loaded, "Hi", PARAMS) == expected
     assert len(faults) == len(caplog.records) == 1

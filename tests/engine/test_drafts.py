@@ -216,7 +216,7 @@ class Scenario:
         if rng.random() < 0.7:  # steps verify every draft that fits
             draft_with(engine.core, self.guess)
         else:
-            engine.core.speculator = Speculator(NUM_TOKENS, [self])
+            engine.core.speculator = Speculator(engine.scheduler, NUM_TOKENS, [self])
         return engine
 
     def play(self):

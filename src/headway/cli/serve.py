@@ -136,6 +136,13 @@ def serve(
         str | None,
         Option(help="int8 rounds the weights to 8 bits as they load.", show_default="no"),
     ] = None,
+    speculation: Annotated[
+        str, Option(help="Verify guesses at several tokens a step: auto (on a CPU), on or off.")
+    ] = "auto",
+    draft_model: Annotated[
+        str | None,
+        Option(help="A small model with the same tokenizer, to guess tokens.", show_default="none"),
+    ] = None,
     device: Annotated[
         str, Option(help="auto, cpu, cpu:CORES, cuda or cuda:N, or with commas one for each stage.")
     ] = "auto",
@@ -180,6 +187,8 @@ def serve(
         "max_slowdown": max_slowdown,
         **starvation,
         "quantize": quantize,
+        "speculation": speculation,
+        "draft_model": draft_model,
         "device": device,
         "threads": threads,
         "trust_remote_code": trust_remote_code,

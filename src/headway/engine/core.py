@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass, replace
+from operator import eq
 
 from headway.backends.interface import ForwardBatch
 from headway.checkpoints import Tokenizer
@@ -15,10 +16,11 @@ from headway.engine.pipeline import Pipeline, StepInput, StepOutput
 from headway.engine.request_state import RequestState
 from headway.engine.speculation.speculator import Speculator
 from headway.exceptions import DeadlineExceeded, HeadwayError
+from headway.scheduling.tokens.draft_lengths import NO_DRAFTS
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.sequence import Sequence, Status
-from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps, ScheduledStep
+from headway.scheduling.tokens.steps import ActiveStep, ActiveSteps, ScheduledChunk, ScheduledStep
 from headway.telemetry.stats import KVCacheUsage, RequestStats, StatsSnapshot, StatsTable, Stopwatch
 from headway.urgency import NAMED_PRIORITIES, PriorityClass
 
@@ -102,6 +104,8 @@ class EngineCore:
         Only for an engine with no work. A stage drops the step when it hears of a later one, so it
         never trims a slot that is in use again.
         """
+        if (drafter := self.speculator and self.speculator.stepwise) and drafter.trim_memory():
+            return True
         manager = self.scheduler.cache.slots
         if not (slots := manager and manager.pool.trim(TRIMMED_AT_ONCE)):
             return False
@@ -173,11 +177,15 @@ class EngineCore:
         self.scheduler.commit(step, output.seconds, now, output.was_paused)
         if self.speculator and self.speculator.head:
             self.speculator.head.stepped(output)
-        for state, deltas, index in zip(states, applied, step.indices, strict=True):
+        if self.speculator:
+            stepped = zip(states, applied, step.indices, strict=True)
+            outputs = {
+                s.sequence: output.results[i] for s, d, i in stepped if d and not d[-1].is_last
+            }
+            self.speculator.stepped(step, outputs)
+        for state, deltas, chunk in zip(states, applied, step.chunks, strict=True):
             sequence = state.sequence
-            self.meter.stepped(sequence, deltas, output, now)
-            if self.speculator and deltas and not deltas[-1].is_last:
-                self.speculator.stepped(sequence, output.results[index])
+            self.meter.stepped(chunk, deltas, output, now)
             if sequence.awaits_mask:
                 del deltas[-1]  # it goes out with the mask
                 self._ask_for_mask(state)
@@ -194,8 +202,8 @@ class EngineCore:
 
     def _ask_for_mask(self, state: RequestState) -> None:
         if state.sequence.awaits_mask and (matcher := state.request.matcher):
-            max_drafts = self.speculator.limit(state.sequence) if self.speculator else 0
-            self._masks.want(state.sequence, matcher, max_drafts)
+            bounds = self.speculator.bounds(state.sequence) if self.speculator else NO_DRAFTS
+            self._masks.want(state.sequence, matcher, bounds)
 
     def _collect_masks(self, *, is_idle: bool) -> None:
         best, inbox = self.scheduler.best_class, self.inbox
@@ -282,20 +290,27 @@ class EngineMeter:
             del self._entries[sequence]
 
     def stepped(
-        self, sequence: Sequence, deltas: list[Delta], step: StepOutput, now: float
+        self, chunk: ScheduledChunk, deltas: list[Delta], step: StepOutput, now: float
     ) -> None:
-        entry = self._entries[sequence]
+        """Tokens that come together share the time since the last, as a client's mean rate does."""
+        entry = self._entries[sequence := chunk.sequence]
         if (waited := self.device_clock - (entry.device_clock or 0) - step.seconds) > 0:
             entry.stopwatch.device += waited
         entry.device_clock = self.device_clock
         stats = entry.stats
         stats.pauses += step.was_paused
+        if chunk.drafts:
+            stats.spec_decode_num_drafts += 1
+            stats.spec_decode_num_draft_tokens += len(chunk.drafts)
+            accepted = map(eq, chunk.drafts, (delta.token for delta in deltas))
+            stats.spec_decode_num_accepted_tokens += sum(accepted)
+        seconds_each = (now - (entry.last_token_at or now)) / max(1, len(deltas))
         for delta in deltas:
             if delta.error:
                 return
             stats.output_tokens += delta.token is not None
             if entry.last_token_at:
-                stats.between_tokens.observe(now - entry.last_token_at)
+                stats.between_tokens.observe(seconds_each)
             elif not entry.is_resumed:
                 stats.first_token.observe(now - entry.stopwatch.asked_at)
                 stats.prompt_tokens += sequence.prompt_len

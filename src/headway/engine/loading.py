@@ -26,6 +26,7 @@ from headway.engine.speculation.draft_loading import (
     open_draft_model,
 )
 from headway.engine.speculation.draft_model import DraftModel
+from headway.engine.speculation.ngrams import NgramDrafter
 from headway.engine.speculation.speculator import Speculator
 from headway.exceptions import CheckpointError, EngineError, InvalidRequest, OutOfMemoryError
 from headway.scheduling.tokens.limits import BackendCapacity
@@ -138,12 +139,18 @@ def assemble(
     )
     scheduler = TokenScheduler(pipeline.capacity, options.policy(), cost)
     head = HeadDrafter(scheduler.cache) if pipeline.capacity.has_draft_head else None
-    num_tokens = metadata.tokenizer.num_tokens
-    speculator = Speculator(num_tokens, stepwise=draft_model, head=head) if speculates else None
+    num_tokens, speculator = metadata.tokenizer.num_tokens, None
+    description = (
+        f"{pipeline.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens"
+    )
+    if speculates:
+        speculator = Speculator(scheduler, num_tokens, [NgramDrafter()], draft_model, head)
+        sources = {"n-grams": True, "its draft head": head, "a draft model": draft_model}
+        description += ", drafts from " + " and ".join(filter(sources.get, sources))
     return LoadedModel(
         InputProcessor(metadata, max_model_len, needs_hints=bool(scheduler.cache.bounded)),
         EngineCore(pipeline, scheduler, metadata.tokenizer, speculator),
-        f"{pipeline.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens",
+        description,
     )
 
 

@@ -27,6 +27,8 @@ ENGINE_OPTIONS = (
     "starvation_seconds",
     "starvation_share",
     "quantize",
+    "speculation",
+    "draft_model",
     "device",
     "threads",
     "trust_remote_code",

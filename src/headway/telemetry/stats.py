@@ -63,6 +63,9 @@ class RequestStats:
     encoded_inputs: int = 0
     preemptions: int = 0
     pauses: int = 0
+    spec_decode_num_drafts: int = 0
+    spec_decode_num_draft_tokens: int = 0
+    spec_decode_num_accepted_tokens: int = 0
 
     def __add__(self, other: "RequestStats") -> "RequestStats":
         return RequestStats(*[getattr(self, name) + getattr(other, name) for name in _FIELDS])

@@ -12,10 +12,11 @@ from headway.backends.sampling import Sampling
 from headway.checkpoints import Checkpoint
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
-from headway.engine.speculation.draft_head import HeadDrafter
+from headway.engine.speculation.speculator import Speculator
 from headway.llm import SamplingParams
 from headway.urgency import Urgency
 from tests.backends.cpu.passes import batch, open_backend
+from tests.drafting import make_rows_free
 from tests.engine.test_invariance import small_pools
 from tests.published import Random, qwen3_5
 from tests.reference import reference_model
@@ -135,11 +136,13 @@ def test_drafts_depend_only_on_the_tokens_before_them(published):
         while loaded.core.has_work:
             yield from loaded.core.step()
 
-    def always_three(self, step, budgets, requests=HeadDrafter.requests):
-        return requests(self, step, {c.sequence: (3, 0) for c in step.chunks if c.ends_sequence})
+    def always_three(self, step):
+        return self.head.requests(
+            step, {c.sequence: (3, 0) for c in step.chunks if c.ends_sequence}
+        )
 
     with (
-        patch.object(HeadDrafter, "requests", always_three),
+        patch.object(Speculator, "draft_requests", always_three),
         patch.object(CpuPass, "draft", record),
     ):
         for prompt in prompts:  # alone, and one token a step
@@ -150,6 +153,7 @@ def test_drafts_depend_only_on_the_tokens_before_them(published):
 
         with small_pools(pages=14, slots=20):
             loaded = load(folder, EngineOptions(device="cpu", max_num_seqs=4))
+        make_rows_free(loaded.core)
         with patch.object(CpuPass, "advance", pause_before_the_head):
             deltas = [*run(loaded, prompts), *run(loaded, prompts)]
 

@@ -15,12 +15,13 @@ from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.llm import SamplingParams, StructuredOutputsParams
 from headway.urgency import Urgency
+from tests.drafting import draft_with, replies
 from tests.engine import templates
 from tests.engine.chat.test_formats import FORMATS, chat, read
 from tests.engine.test_detokenizer import cut_at_first_stop, feed
-from tests.engine.test_drafts import HELLO, assert_unchanged_by_drafts
 from tests.tiny import CHATML
 
+HELLO = [{"role": "user", "content": "Hello"}]
 FRAGMENTS = st.sampled_from(["<think>", "</think>", "<", "</", "think", ">", "\n", " the", "🌊"])
 STOPS = st.lists(st.lists(FRAGMENTS, min_size=1, max_size=2).map("".join), min_size=1, max_size=3)
 PARAMS = SamplingParams(
@@ -93,4 +94,16 @@ def test_a_reply_that_is_resumed_at_any_token_stops_at_the_same_place(model):
 
 
 def test_drafts_do_not_move_the_stop(model):
-    assert_unchanged_by_drafts(model, lambda inputs: inputs.chat_prompt(HELLO), PARAMS)
+    loaded = load(model, EngineOptions(device="cpu", speculation="off"))
+    prompt = loaded.input_processor.chat_prompt(HELLO)
+    expected = replies(loaded, prompt, PARAMS)
+    reply = [*(delta.token for delta in expected[0]), 5, 6]
+    asked = []
+
+    def guess(request, tokens, limit):
+        asked.append(len(tokens))
+        return reply[len(tokens) - len(request.prompt) :][:4]
+
+    draft_with(loaded.core, guess)
+    assert replies(loaded, prompt, PARAMS) == expected
+    assert len(asked) < len(expected[0]) / 2

@@ -11,7 +11,7 @@ def decoding(sim, *priorities):
     sequences = [sim.add(PAGE, 99, priority) for priority in priorities]
     sim.run(until=lambda: all(sequence.is_decoding for sequence in sequences))
     for sequence in sequences:
-        sequence.drafts = DRAFTS
+        sequence.drafts, sequence.draft_chances = DRAFTS, (1.0,) * len(DRAFTS)
     return sequences
 
 
@@ -36,7 +36,7 @@ def test_drafts_give_way_to_a_prompt():
 def test_drafts_take_the_samples_that_decodes_leave():
     sim = Simulation(capacity={"max_step_samples": 10})
     decoding(sim, 0, 0, 0)
-    assert planned_drafts(sim) == [DRAFTS, DRAFTS[:1], ()]
+    assert planned_drafts(sim) == [DRAFTS[:3], DRAFTS[:2], DRAFTS[:2]]
 
 
 def test_drafts_preempt_nobody_for_pages():

@@ -19,6 +19,7 @@ from headway.engine.grammars.pool import (
     workers_lost,
 )
 from headway.exceptions import HeadwayError, InvalidRequest
+from headway.scheduling.tokens.draft_lengths import NO_DRAFTS, DraftBounds
 from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.scheduling.tokens.masks import MaskDemand, MaskPlanner, MaskRole
 from headway.scheduling.tokens.sequence import Sequence
@@ -32,7 +33,7 @@ RESPONSE_SECONDS = {MaskRole.QUICK: 0.05, MaskRole.SLOW: 0.05, MaskRole.WORSE: 0
 IDLE_SECONDS = 0.05
 """How often an engine that has only masks to wait for checks its deadlines."""
 LEAST_CHANCE = 0.1
-"""A less likely draft is not worth a mask."""
+"""A less likely draft is not worth a mask, even if its row would be free."""
 _CHECK_SECONDS = 0.001
 
 Found = dict[Sequence, GrammarMask | HeadwayError]
@@ -58,7 +59,7 @@ class _Reply:
     sequence: Sequence
     group: _Group
     sent: int = 0  # how many of its output's tokens the group's worker has been given
-    max_drafts: int = 0
+    bounds: DraftBounds = NO_DRAFTS
 
 
 class MaskCollector:
@@ -76,11 +77,13 @@ class MaskCollector:
         self._keys = count(START + 1)
         self._found: Found = {}
 
-    def want(self, sequence: Sequence, matcher: GrammarMatcher, max_drafts: int = 0) -> None:
+    def want(
+        self, sequence: Sequence, matcher: GrammarMatcher, bounds: DraftBounds = NO_DRAFTS
+    ) -> None:
         """`collect` will give the mask after the sequence's last token. With it come drafts: the
         sequence's own as far as the grammar allows, and the tokens that the grammar forces."""
         reply = self._replies.get(sequence) or self._join(sequence, matcher)
-        group, reply.max_drafts = reply.group, max_drafts
+        group, reply.bounds = reply.group, bounds
         if group not in self.busy:
             group.since = time.monotonic()
             self.busy[group] = None
@@ -150,10 +153,9 @@ class MaskCollector:
                 sequence = reply.sequence
                 tokens[key] = sequence.tokens[sequence.prompt_len + reply.sent :]
                 reply.sent += len(tokens[key])
-                if seconds and reply.max_drafts > 0:
-                    guesses[key] = Guess(
-                        sequence.drafts, sequence.draft_chances, reply.max_drafts, LEAST_CHANCE
-                    )
+                if seconds and (most := reply.bounds.most):
+                    least = max(reply.bounds.least_share, LEAST_CHANCE)
+                    guesses[key] = Guess(sequence.drafts, sequence.draft_chances, most, least)
             group.is_drafting = bool(guesses) and group.worker.has_compiled
             group.worker.ask(tokens, RESPONSE_SECONDS[group.role], guesses, seconds)
         return [group for group in started if group.role is MaskRole.QUICK]

@@ -1,6 +1,6 @@
 """What an engine asks of the drafters that run on its own thread."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from headway.engine.messages import Request
@@ -35,6 +35,15 @@ class StepwiseDrafter(Protocol):
     def add(self, request: Request, sequence: Sequence) -> None:
         """A sequence has been queued. Thousands may be, so this should only note it."""
 
+    def catch_up(self, sequences: Collection[Sequence], saving: float) -> None:
+        """May spend a short pass on those that are not ready, if that is likely to pay.
+
+        Once a sequence is ready, each of its tokens is expected to take `saving` seconds less.
+        """
+
+    def is_ready(self, sequence: Sequence) -> bool:
+        """Whether it has computed nearly all of the sequence's tokens, so that it can draft."""
+
     def seconds(self, drafts: Mapping[Sequence, Draft]) -> float:
         """What `extend` is expected to take."""
 
@@ -46,3 +55,6 @@ class StepwiseDrafter(Protocol):
 
     def forget(self, sequence: Sequence) -> None:
         """The sequence has ended."""
+
+    def trim_memory(self) -> bool:
+        """Gives back some memory that an idle engine does not need, if it has any."""

@@ -22,6 +22,11 @@ class StepShape(NamedTuple):
     sequences: int = 0
     """Each reads and writes its recurrent state once, however many rows it has."""
 
+    @staticmethod
+    def of_decodes(count: int, context: int) -> "StepShape":
+        """One row each for `count` sequences, which have `context` tokens in all."""
+        return StepShape(count, count, context, context, count)
+
     def plus(self, start: int, rows: int, samples: int) -> "StepShape":
         """With one more sequence, which computes `rows` from position `start`."""
         return StepShape(
@@ -34,8 +39,8 @@ class StepShape(NamedTuple):
 
     def plus_drafts(self, start: int, drafts: int) -> "StepShape":
         """With more sampled rows, from position `start`, of a sequence that is counted already."""
-        shape = self.plus(start, drafts, drafts)
-        return shape._replace(context=self.context + drafts, sequences=self.sequences)
+        rows, samples, _, pairs, _ = self.plus(start, drafts, drafts)
+        return StepShape(rows, samples, self.context + drafts, pairs, self.sequences)
 
 
 ONE_TOKEN = StepShape().plus(0, 1, 1)

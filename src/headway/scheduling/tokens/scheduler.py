@@ -8,6 +8,7 @@ from headway.scheduling.queue import FairQueue
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tokens.admission import Admission
 from headway.scheduling.tokens.cost import CostModel
+from headway.scheduling.tokens.draft_lengths import DraftPlanner
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.sequence import Sequence, Status
@@ -37,7 +38,10 @@ class TokenScheduler:
         self.waiting: Mapping[str, Sequence] = self._admission.waiting
         self.running: Mapping[str, Sequence] = self._admission.running
         self._queue = self._admission.queue
-        self._planner = StepPlanner(capacity, policy, cost, self.cache, self._queue.rank)
+        self.drafts = DraftPlanner(capacity, cost)
+        self._planner = StepPlanner(
+            capacity, policy, cost, self.cache, self.drafts, self._queue.rank
+        )
         self._starvation = Starvation(policy.starvation_seconds, policy.starvation_share)
         self._deadlines = FairQueue[Sequence]()  # with the deadline as the priority
 
@@ -45,6 +49,15 @@ class TokenScheduler:
     def best_class(self) -> PriorityClass:
         """Of the running sequences. The worst class if there are none."""
         return PriorityClass.of(min((s.urgency.priority for s in self.running.values()), default=1))
+
+    def next_decodes(self) -> list[Sequence]:
+        """The sequences that will lead the next step. None do if it will have a prompt instead of
+        drafts. Those that await a mask count."""
+        best, busy = self.best_class, self._busy()
+        leaders = [s for s in self.running.values() if s.urgency.priority_class is best]
+        if not all(sequence.is_decoding for sequence in leaders):
+            return []
+        return [sequence for sequence in leaders if sequence not in busy]
 
     def watch(self, on_status_change: Callable[[Sequence], None]) -> None:
         self._admission.on_status_change = on_status_change
@@ -196,8 +209,11 @@ class TokenScheduler:
         starved = [s for s in others if self._starvation.is_starved(s.urgency.priority)]
         return self._planner.plan_starvation_step(protected, starved)
 
+    def _busy(self) -> set[Sequence]:
+        return {c.sequence for step in self.unfinished_steps.values() for c in step.chunks}
+
     def _ready(self) -> list[Sequence]:
-        busy = {c.sequence for step in self.unfinished_steps.values() for c in step.chunks}
+        busy = self._busy()
         return [s for s in self.running.values() if not (s in busy or s.awaits_mask)]
 
     def _leave_step(self, sequence: Sequence) -> None:

@@ -9,6 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from headway.scheduling.tokens.cost import ONE_TOKEN, CostModel, StepShape
+from headway.scheduling.tokens.draft_lengths import DraftPlanner, Lengths
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.sequence import Sequence
@@ -69,10 +70,7 @@ class ScheduledStep:
         """Like an `add` for each, but quicker. Most steps hold nothing else."""
         self.chunks = [ScheduledChunk(sequence, sequence.computed, 1) for sequence in sequences]
         self.indices = list(range(count := len(sequences)))
-        context = count + sum(sequence.computed for sequence in sequences)
-        self.shape = StepShape(
-            rows=count, samples=count, context=context, pairs=context, sequences=count
-        )
+        self.shape = StepShape.of_decodes(count, count + sum(each.computed for each in sequences))
 
     def add(self, chunk: ScheduledChunk) -> None:
         self.indices.append(len(self.chunks))
@@ -136,6 +134,7 @@ class StepPlanner:
     policy: SchedulerPolicy
     cost: CostModel
     cache: KVCacheManager
+    drafts: DraftPlanner
     rank: Callable[[Sequence], tuple[float, float, int]]
     _guarded_steps: int = 0
     _prompt_steps: int = 0
@@ -165,17 +164,18 @@ class StepPlanner:
         blocks_better = best is PriorityClass.BULK and not self.capacity.can_pause
         longest = SHORT_STEP if blocks_better else LONG_STEP
         step.start_with_decodes(decodes[:most])
-        owed = self._owed.pop(best, 0)
+        owed, drafts = self._owed.pop(best, 0), Lengths()
         if owed > 0 and step.chunks:
             self._owed[best] = owed - (STREAM_STRETCH - 1) * self.cost.predict(step.shape)
         elif prompts:
             self._prompt_steps += 1
             prompts = self._in_order(prompts, shortest=self._prompt_steps % OLDEST_PERIOD > 0)
             self._add_prompts(step, prompts[:most], self._most_added(longest))
-        elif any(sequence.drafts for sequence in decodes):
-            self._add_drafts(step, self._stretched(step, self._most_added(longest)), len(ready))
-        if piggybacked and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
-            self._add_piggybacked(step, piggybacked)
+        else:
+            drafts = self._choose_drafts(step, ahead, others=len(ready) - len(step.chunks))
+        has_more = drafts.counts or piggybacked
+        if has_more and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
+            self._add_to_decodes(step, drafts, piggybacked)
         return step
 
     def plan_starvation_step(self, protected: Sequence, starved: list[Sequence]) -> ScheduledStep:
@@ -218,23 +218,50 @@ class StepPlanner:
             add_within(long)
             self._owed[step.priority_class] = self.cost.predict(step.shape) - short
 
-    def _add_drafts(self, step: ScheduledStep, seconds: float, num_ready: int) -> None:
-        """Drafts take only the rows and memory that no sequence's own tokens need."""
-        room = min(self.capacity.max_step_samples, self.capacity.max_step_rows) - num_ready
-        for index, (sequence, start, _, _) in enumerate(step.chunks):
-            count = min(len(sequence.drafts), max(0, room))
-            while count and self.cost.predict(step.shape.plus_drafts(start + 1, count)) > seconds:
-                count -= 1
-            if count and (count := self.cache.reserve_drafts(sequence, count)):
-                step.add_drafts(index, sequence.drafts[:count])
-                room -= count
+    def _choose_drafts(
+        self, step: ScheduledStep, ahead: list[ScheduledStep], others: int
+    ) -> Lengths:
+        """Drafts take only the rows that no sequence's own tokens need."""
+        sequences = [chunk.sequence for chunk in step.chunks]
+        if not any(sequence.drafts for sequence in sequences):
+            return Lengths()
+        seconds = self._stretched(step, self._most_added(LONG_STEP))
+        if not self.capacity.can_pause and step.priority_class > PriorityClass.INTERACTIVE:
+            seconds = min(seconds, self._most_added(SHORT_STEP))
+        # In a pipeline a long step holds up the others, which gain nothing unless they draft too.
+        streams = len(sequences) + sum(not c.drafts for each in ahead for c in each.chunks)
+        room = self.drafts.room(step.priority_class, len(sequences), others)
+        return self.drafts.choose(step.shape, sequences, streams, room, seconds)
 
-    def _add_piggybacked(self, step: ScheduledStep, piggybacked: list[Sequence]) -> None:
-        """The guard: worse work joins only while the step stays within `max_slowdown`."""
-        if self.policy.max_slowdown == 1 or not self.capacity.can_piggyback:
-            return
+    def _add_to_decodes(self, step: ScheduledStep, drafts: Lengths, worse: list[Sequence]) -> None:
+        """Adds drafts, and the worse work that the guard allows: `max_slowdown` of the step as it
+        is without drafts. If giving up the drafts is within that too, and lets more rows of worse
+        work in, they are given up."""
+        plain = self.cost.predict(step.shape)
+        allowance = (self.policy.max_slowdown - 1) * plain
+        if not (allowance and self.capacity.can_piggyback):
+            worse = []
+        if worse and 1 < drafts.speedup < self.policy.max_slowdown:
+            seconds = (plain + allowance) / drafts.speedup
+            drafted = step.shape.plus_drafts(step.chunks[0].start + 1, sum(drafts.counts.values()))
+            beside = self._spare_rows(drafted, worse, self.cost.predict(drafted) + allowance)
+            if self._spare_rows(step.shape, worse, seconds) > beside:
+                drafts, allowance = Lengths(), seconds - plain
+        for index, count in drafts.counts.items():
+            sequence = step.chunks[index].sequence
+            if count := self.cache.reserve_drafts(sequence, count):
+                step.add_drafts(index, sequence.drafts[:count])
+        if worse:
+            self._add_piggybacked(step, worse, self.cost.predict(step.shape) + allowance)
+
+    def _spare_rows(self, shape: StepShape, sequences: list[Sequence], seconds: float) -> int:
+        most = min(sum(each.remaining for each in sequences), self.capacity.max_step_rows)
+        return self._rows_within(shape, sequences[0], most, seconds)
+
+    def _add_piggybacked(
+        self, step: ScheduledStep, piggybacked: list[Sequence], seconds: float
+    ) -> None:
         piggybacked = self._in_order(piggybacked)
-        seconds = self.policy.max_slowdown * self.cost.predict(step.shape)
         self._guarded_steps += 1
         self._add_within(step, piggybacked, seconds)
         if self._guarded_steps % PROBE_PERIOD == 0:

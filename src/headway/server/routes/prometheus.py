@@ -29,6 +29,9 @@ _COUNTERS = {
     "encoded_inputs": "Texts embedded, and pairs reranked.",
     "preemptions": "Times that a request lost its slot, or was withdrawn from an upstream.",
     "pauses": "Times that a request's step or batch was paused for better work.",
+    "spec_decode_num_drafts": "Times that a step verified a request's draft.",
+    "spec_decode_num_draft_tokens": "Tokens of drafts that steps verified.",
+    "spec_decode_num_accepted_tokens": "Tokens of drafts that were right.",
 }
 _HISTOGRAMS = {
     "duration": ("request_duration", "Of completed requests, from the call to the answer's end."),
