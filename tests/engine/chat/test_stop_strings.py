@@ -97,7 +97,8 @@ def test_drafts_do_not_move_the_stop(model):
     loaded = load(model, EngineOptions(device="cpu", speculation="off"))
     prompt = loaded.input_processor.chat_prompt(HELLO)
     expected = replies(loaded, prompt, PARAMS)
-    reply = [*(delta.token for delta in expected[0]), 5, 6]
+    (deltas,) = expected.values()
+    reply = [*(delta.token for delta in deltas), 5, 6]
     asked = []
 
     def guess(request, tokens, limit):
@@ -106,4 +107,4 @@ def test_drafts_do_not_move_the_stop(model):
 
     draft_with(loaded.core, guess)
     assert replies(loaded, prompt, PARAMS) == expected
-    assert len(asked) < len(expected[0]) / 2
+    assert len(asked) < len(deltas) / 2
