@@ -74,21 +74,24 @@ def test_an_urgent_request_preempts_bulk_ones_and_all_are_right(load, folder):
         assert_greedy(folder, outputs[request_id])
 
 
-def test_drafts_change_no_token_and_save_steps(load, folder):
-    llm, prompt = load(), random_tokens(3)
-    (plain,) = llm.generate(prompt, GREEDY)
-    known = [*prompt, *plain.outputs[0].token_ids]
-    asked = []
+def test_drafts_change_no_token_and_save_steps(load):
+    shape = StructuredOutputsParams(regex="[a-f]{3} the [0-9]{2}")
+    params = SamplingParams(seed=0, frequency_penalty=1, logprobs=0, structured_outputs=shape)
+    llm, prompt, asked = load(max_num_seqs=1), random_tokens(12), []
+    plain = llm.generate(prompt, params)[0].outputs[0]
 
-    def one_right_then_one_wrong(request, tokens, limit):
-        asked.append(len(tokens))
-        return [known[len(tokens)], 0][:limit]
+    def right_then_wrong(request, tokens, limit):
+        asked.append(given := len(tokens) - len(prompt))
+        return [*plain.token_ids[given : given + 4], plain.token_ids[-1]]
 
     with llm.engine._driver.exclusive() as core:
-        draft_with(core, one_right_then_one_wrong)
-    (drafted,) = llm.generate(prompt, GREEDY)
-    assert_greedy(folder, drafted)
-    assert asked[:2] == [4, 6]
+        assert not core.speculator, "on a GPU, drafts can change the rounding"
+        draft_with(core, right_then_wrong)
+    with patch("headway.scheduling.tokens.masks.DRAFT_SHARE", 1000):
+        drafted = llm.generate(prompt, params)[0].outputs[0]
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.cumulative_logprob == pytest.approx(plain.cumulative_logprob, abs=1e-3)
+    assert len(asked) < len(plain.token_ids) - 2
 
 
 def test_a_sliding_layer_reuses_the_pages_that_leave_its_window(load, tmp_path, monkeypatch):

@@ -110,7 +110,7 @@ class TorchBackend:
             max_model_len=options.max_model_len,
             max_num_seqs=options.max_num_seqs,
             max_step_rows=self._buckets[-1].rows,
-            max_step_samples=self._buckets[-1].sequences,
+            max_step_samples=self._buckets[-1].samples,
             can_pause=False,
         )
         self.capacity = replace(capacity, is_batch_invariant=False)

@@ -18,6 +18,7 @@ from headway.models.spec import ModelSpec
 
 # Unused rows cost next to nothing, so there is a size only where the best launch changes.
 _BUCKET_SIZES = (4, 16, 32, 64, 128, 256, 512, 1024, 2048)
+_MIN_SAMPLES = 16
 _SETTINGS = len(SampleSettings._fields)
 _ALIGNMENT = 4  # In words. Triton compiles afresh for a pointer that is not a multiple of 16 bytes.
 
@@ -28,9 +29,13 @@ class Bucket:
 
     rows: int
     sequences: int
-    """Also the most rows that a step may sample."""
     tile_rows: int
     """The most rows in a tile of attention."""
+
+    @property
+    def samples(self) -> int:
+        """The most rows that a step may sample. However few sequences run, drafts have room."""
+        return min(self.rows, max(self.sequences, _MIN_SAMPLES))
 
     @property
     def tiles(self) -> int:
@@ -133,8 +138,8 @@ def _layout(bucket: Bucket, pools: Sequence[str]) -> dict[str, slice]:
         **dict.fromkeys(pools, bucket.rows),
         "tiles": bucket.tiles + 1,
         "num_samples": 1,
-        "sample_rows": bucket.sequences,
-        "sample_settings": bucket.sequences * _SETTINGS,
+        "sample_rows": bucket.samples,
+        "sample_settings": bucket.samples * _SETTINGS,
     }
     layout = {}
     start = _ALIGNMENT
