@@ -203,8 +203,11 @@ def _create_backend(
 ) -> ModelBackend:
     if device == "cpu":
         from headway.backends.cpu import CpuBackend
+        from headway.backends.cpu.draft_head import with_draft_head_if_it_fits
 
-        return CpuBackend(checkpoint.with_draft_head() if drafts else checkpoint, options)
+        if drafts:
+            checkpoint = with_draft_head_if_it_fits(checkpoint, options)
+        return CpuBackend(checkpoint, options)
     from headway.backends.torch.blocks import KernelError
 
     try:

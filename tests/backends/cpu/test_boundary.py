@@ -248,6 +248,9 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"threads": 0}, "threads"),
         ({"hidden_size": 2**31 - 1}, "hidden_size"),
         ({"hidden_size": 16, "embedding_norm": layer_norm(WIDTH)}, "multiple of 32"),
+        ({"threads_of": "other"}, "threads_of"),
+        ({"input": linear(matrix(WIDTH, 2 * WIDTH))}, "three widths"),
+        ({"input": linear(matrix(WIDTH, WIDTH)), "per_layer_values": 2 * WIDTH}, "input must"),
         ({"max_rows": 0}, "max_rows"),
         ({"max_context": 0}, "max_context"),
         ({"layers": ()}, "a layer"),
@@ -313,7 +316,15 @@ def test_a_wrong_sampling_setting_is_refused(column, value):
         transformer().sample(ints(0), np.zeros((1, VOCAB), np.float32), settings)
 
 
+def test_a_model_that_shares_threads_keeps_them_alive_and_must_count_them_rightly():
+    assert transformer(threads_of=transformer()).run(*step()) == 2
+    with pytest.raises(ValueError, match="threads must be from 2 to 2"):
+        transformer(threads_of=transformer(), threads=1)
+
+
 def test_outputs_of_the_wrong_size_are_refused():
+    with pytest.raises(ValueError, match="num_tokens"):
+        transformer().logits(np.empty((48, VOCAB), np.float32), step()[0], VOCAB + 1)
     with pytest.raises(ValueError, match="out must have size 48"):
         transformer().logits(np.empty((47, VOCAB), np.float32), step()[0])
     with pytest.raises(ValueError, match="tokens must have size 2"):

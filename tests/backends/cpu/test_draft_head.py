@@ -164,7 +164,7 @@ def test_drafts_depend_only_on_the_tokens_before_them(published):
     assert max(paused) > 1
 
 
-def test_the_head_draws_with_the_seed_and_settings_of_the_request(published):
+def test_the_head_samples_with_the_settings_of_the_request(published):
     checkpoint = Checkpoint.open(published(qwen3_5.PREDICTING))
     assert drafted(checkpoint, sampling=replace(GREEDY, logit_bias={7: 100})).drafts == [7, 7, 7]
 

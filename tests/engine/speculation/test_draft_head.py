@@ -64,7 +64,7 @@ def test_a_head_that_predicts_gives_the_same_reply_in_fewer_steps(published, opt
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_last_stage_drafts_and_its_plan_has_room_for_that(tmp_path, tied):
     folder = qwen3_5.PREDICTING.changed("", tie_word_embeddings=tied).write(tmp_path)
-    plans, plain = plan(folder, 4, kv_cache_memory=10**6), plan(folder, 4, speculation="off")
+    plans, plain = plan(folder, 4), plan(folder, 4, speculation="off")
     parts = [Checkpoint.open(folder, each.layers) for each in plans]
     stages = [load_stage(x, AUTO, lambda _: SoleTurn(), plans[0].capacity) for x in parts]
 
@@ -83,9 +83,17 @@ def test_the_last_stage_drafts_and_its_plan_has_room_for_that(tmp_path, tied):
 
 def test_with_speculation_off_the_head_is_not_loaded_and_takes_no_cache(published):
     folder = published(qwen3_5.DENSE)
-    on, off = (load(folder, replace(x, kv_cache_memory=10**6)).core for x in (AUTO, OFF))
+    on, off = (
+        load(folder, replace(x, kv_cache_memory=10**6, max_model_len=500)).core for x in (AUTO, OFF)
+    )
     assert on.speculator.head
     assert on.scheduler.cache.pool.size < 0.6 * off.scheduler.cache.pool.size
+
+
+def test_a_context_that_fits_only_without_the_head_is_not_refused(published, caplog):
+    options = replace(AUTO, kv_cache_memory=10**6, max_model_len=1500)
+    assert not load(published(qwen3_5.DENSE), options).core.speculator.head
+    assert "without its draft head, for lack of memory" in caplog.text
 
 
 @pytest.mark.parametrize(

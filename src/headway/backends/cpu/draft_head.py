@@ -5,13 +5,14 @@ the model's page table, and the prefix cache and preemption need not know of it.
 the model's output at p - 1, which may be from an earlier step, so each state slot holds one.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from headway.backends.cpu.blocks.recurrent import allocate_slots
-from headway.backends.cpu.memory import allocate_cache
+from headway.backends.cpu.memory import allocate_cache, plan_capacity
 from headway.backends.cpu.model import CpuModel
 from headway.backends.cpu.sampler import CpuSampler, Floats
 from headway.backends.interface import (
@@ -25,10 +26,33 @@ from headway.backends.interface import (
     SequenceOutput,
     is_due,
 )
+from headway.checkpoints import Checkpoint
 from headway.checkpoints.weights import Weights
+from headway.device.machine import available_memory
+from headway.exceptions import OutOfMemoryError
 from headway.scheduling.tokens.limits import BackendCapacity
 
+logger = logging.getLogger("headway.llm.loading")
+
 _NO_ROWS = np.empty(0, np.int32)
+
+
+def with_draft_head_if_it_fits(checkpoint: Checkpoint, options: BackendOptions) -> Checkpoint:
+    """Leaves the head out if the model, or its longest sequence, has room only without it."""
+
+    def room(each: Checkpoint) -> tuple[bool, bool]:
+        memory = {"weights": each.weights.nbytes, "available": available_memory()}
+        try:
+            capacity = plan_capacity(each.spec, options, **memory)
+        except OutOfMemoryError:
+            return False, False
+        return True, capacity.num_tokens >= options.max_model_len
+
+    drafting = checkpoint.with_draft_head()
+    if drafting.spec.draft_head and room(drafting) < room(checkpoint):
+        logger.warning("%s runs without its draft head, for lack of memory.", checkpoint.name)
+        return checkpoint
+    return drafting
 
 
 @dataclass(slots=True)
