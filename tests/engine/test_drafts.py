@@ -16,6 +16,8 @@ from headway.checkpoints import Checkpoint
 from headway.engine.chat.tools import Tool, ToolOptions
 from headway.engine.input_processor import InputProcessor
 from headway.engine.line_limits import LineLimits
+from headway.engine.speculation.draft_head import HeadDrafter
+from headway.engine.speculation.ngrams import NgramDrafter
 from headway.engine.speculation.speculator import Speculator
 from headway.llm import SamplingParams, StructuredOutputsParams
 from headway.scheduling.tokens.drafts import Draft
@@ -34,6 +36,7 @@ MODELS = {"dense": None, "sliding": gemma4.A4B, "recurrent": qwen3_5.MOE, "spars
 UNUSED = BOS
 """It is never sampled, and its embedding is not finite, as that of an untrained token may be."""
 BAD_TOKENS = [UNUSED, UNUSED, END_OF_TURN, -1, NUM_TOKENS, 10**6, 2**40]
+CONFIDENCES = [0, 0.3, 0.9, 1, 1, 1, float("nan")]
 
 DIGITS_ONCE = {"type": "array", "items": {"enum": [*range(9)]}, "uniqueItems": True, "minItems": 9}
 PET = {
@@ -109,6 +112,41 @@ def run_alone(engine, request):
 def comparable(deltas):
     """Whether a prompt finds a prefix in the cache depends on what runs beside it."""
     return [replace(delta, request_id="", cached_tokens=0) for delta in deltas]
+
+
+class Liar:
+    """Either kind of drafter. Its confidences have nothing to do with its guesses."""
+
+    source = "liar"
+
+    def __init__(self, guess, rng):
+        self._guess, self._rng, self._requests = guess, rng, {}
+
+    def propose(self, request, sequence, limit):
+        tokens = self._guess(request, sequence.tokens, limit)
+        return Draft(self.source, tokens, self._rng.choices(CONFIDENCES, k=len(tokens)))
+
+    def add(self, request, sequence):
+        self._requests[sequence] = request
+
+    def extend(self, drafts):
+        for sequence, draft in drafts.items():
+            for token in self._guess(self._requests[sequence], sequence.tokens + draft.tokens, 1)[
+                :1
+            ]:
+                draft.append(token, self._rng.choice(CONFIDENCES))
+
+    def seconds(self, drafts):
+        return 0
+
+    def is_ready(self, sequence):
+        return self._rng.random() < 0.9
+
+    def catch_up(self, sequences, saving):
+        pass
+
+    def forget(self, sequence):
+        pass
 
 
 class Scenario:
@@ -191,13 +229,6 @@ class Scenario:
             drafts[rng.randrange(min(8, len(drafts)))] = rng.choice([*BAD_TOKENS, *text[-5:]])
         return drafts
 
-    def propose(self, request, sequence, limit):
-        tokens = self.guess(request, sequence.tokens, limit)
-        return Draft("liar", tokens, self.rng.choices([0, 0.3, 0.9, 1, 1, 1], k=len(tokens)))
-
-    def forget(self, sequence):
-        pass
-
     def new_engine(self):
         rng, model = self.rng, self.model
         capacity, pages = model.whole.capacity, rng.choice([7, 10, 16, 40])
@@ -213,10 +244,13 @@ class Scenario:
             num_state_slots=min(capacity.num_state_slots, rng.choice([5, 8, 12, 30])),
             max_step_rows=rng.choice([12, 512]),
         )
-        if rng.random() < 0.7:  # steps verify every draft that fits
+        if rng.random() < 0.5:  # steps verify every draft that fits
             draft_with(engine.core, self.guess)
-        else:
-            engine.core.speculator = Speculator(engine.scheduler, NUM_TOKENS, [self])
+            return engine
+        scheduler, liar = engine.scheduler, Liar(self.guess, rng)
+        head = HeadDrafter(scheduler.cache) if capacity.has_draft_head else None
+        drafters = [NgramDrafter(), *[liar] * rng.randrange(2)]
+        engine.core.speculator = Speculator(scheduler, NUM_TOKENS, drafters, liar, head)
         return engine
 
     def play(self):

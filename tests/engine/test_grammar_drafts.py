@@ -12,6 +12,7 @@ from headway.engine.grammars.messages import Guess
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.llm import SamplingParams, StructuredOutputsParams
+from headway.scheduling.tokens.draft_lengths import DraftBounds
 from headway.urgency import Urgency
 from tests.drafting import draft_with
 from tests.engine import templates
@@ -60,10 +61,10 @@ def drafter_of(model, shape):
     worker.ask({}, 0)
     until(worker.answer)
 
-    def drafted(start, guess="", confidence=0.9, *, limit=99, least_chance=0, seconds=60):
+    def drafted(start, guess="", confidence=0.9, *, most=99, least_share=0, seconds=60):
         key, tokens = next(keys), tokens_of(model, guess)
         chances = [confidence**n for n in range(1, len(tokens) + 1)]
-        guesses = {key: Guess(tokens, chances, limit, least_chance)}
+        guesses = {key: Guess(tokens, chances, DraftBounds(most, least_share))}
         worker.ask({key: tokens_of(model, start)}, 60, guesses, seconds)
         drafts = until(worker.answer).masks[key].drafts
         spell = model.input_processor.tokenizer.token_bytes
@@ -96,8 +97,9 @@ def test_a_guess_goes_on_where_it_fits_the_grammar_and_is_likely_enough(model):
     assert drafted("1", "-234-56") == "-234-56"
     assert drafted("1", "-234") == drafted("1", "-234+567") == "-234-"
     assert drafted("1", "+234") == "-"
-    assert drafted("1", "-234-567", 0.5, least_chance=0.2) == "-23"
-    assert drafted("1", "-234-567", limit=2) == "-2"
+    assert drafted("1", "-234-567", 0.5) == "-234-"
+    assert drafted("1", "-234-567", 0.5, least_share=0.2) == "-2"
+    assert drafted("1", "-234-567", most=2) == "-2"
 
 
 def test_costly_masks_end_a_guess_and_later_requests_make_up_for_them(model):

@@ -32,8 +32,6 @@ RESPONSE_SECONDS = {MaskRole.QUICK: 0.05, MaskRole.SLOW: 0.05, MaskRole.WORSE: 0
 """How long a worker goes on starting masks before it answers."""
 IDLE_SECONDS = 0.05
 """How often an engine that has only masks to wait for checks its deadlines."""
-LEAST_CHANCE = 0.1
-"""A less likely draft is not worth a mask, even if its row would be free."""
 _CHECK_SECONDS = 0.001
 
 Found = dict[Sequence, GrammarMask | HeadwayError]
@@ -153,9 +151,8 @@ class MaskCollector:
                 sequence = reply.sequence
                 tokens[key] = sequence.tokens[sequence.prompt_len + reply.sent :]
                 reply.sent += len(tokens[key])
-                if seconds and (most := reply.bounds.most):
-                    least = max(reply.bounds.least_share, LEAST_CHANCE)
-                    guesses[key] = Guess(sequence.drafts, sequence.draft_chances, most, least)
+                if seconds and reply.bounds.most:
+                    guesses[key] = Guess(sequence.drafts, sequence.draft_chances, reply.bounds)
             group.is_drafting = bool(guesses) and group.worker.has_compiled
             group.worker.ask(tokens, RESPONSE_SECONDS[group.role], guesses, seconds)
         return [group for group in started if group.role is MaskRole.QUICK]

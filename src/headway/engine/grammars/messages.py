@@ -19,6 +19,7 @@ from headway.engine.structured_outputs import (
 )
 from headway.exceptions import InvalidRequest
 from headway.models.reply_formats import THINKING_FORMATS, TOOL_FORMATS
+from headway.scheduling.tokens.draft_lengths import DraftBounds
 from headway.scheduling.tokens.drafts import Draft
 from headway.validation.values import well_formed
 
@@ -46,10 +47,7 @@ class Guess(NamedTuple):
     tokens: Sequence[int]
     chances: Sequence[float]
     """As in `Sequence.draft_chances`."""
-    limit: int
-    """The most drafts to give."""
-    least_chance: float
-    """A draft that is less likely than this to be accepted is not worth its mask."""
+    bounds: DraftBounds
 
 
 class MaskRequest(NamedTuple):

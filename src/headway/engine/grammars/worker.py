@@ -49,6 +49,8 @@ STACK_BYTES = 8 * 2**20
 SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]{1,30}']
 """Sets of tokens that a mask can allow at once, inside a JSON string. Each takes about 70 bytes for
 every token of the vocabulary, and llguidance's other two save next to no time."""
+LEAST_CHANCE = 0.1
+"""A less likely draft is not worth a mask, even if its row would be free."""
 OPEN_END_CONFIDENCE = 0.7
 """That a model ends a token where the forced text ends, as in ` "` before a string's value."""
 _LIMIT_SIGNALS = {signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS}
@@ -297,18 +299,20 @@ class _Matchers:
 
     def _drafts(self, matcher: Matcher, allowed: bytes, guess: Guess) -> Iterator[MaskedDraft]:
         """Follows the guess until the grammar forbids a token of it, or forces a likelier one."""
-        matcher, chance = matcher.deep_copy(), 1.0
+        matcher, chance, expected = matcher.deep_copy(), 1.0, 1.0
         confidences = (after / before for before, after in pairwise([1, *guess.chances]) if before)
         guessed = deque(zip(guess.tokens, confidences, strict=False))
-        for _ in range(guess.limit):
+        for _ in range(guess.bounds.most):
             token, confidence = self._compiler.forced_token(matcher, allowed)
             is_forced = True
             if guessed and guessed[0][1] > confidence and _allows(allowed, guessed[0][0]):
                 (token, confidence), is_forced = guessed[0], False
             if guessed and guessed.popleft()[0] != token:
                 guessed.clear()
-            if token is None or (chance := chance * confidence) < guess.least_chance:
+            chance *= confidence
+            if token is None or chance < max(LEAST_CHANCE, guess.bounds.least_share * expected):
                 return
+            expected += chance
             matcher.consume_token(token)
             mask = mask_of(matcher)
             if mask.is_complete or mask.problem:

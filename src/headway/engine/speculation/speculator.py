@@ -164,9 +164,10 @@ class Speculator:
         return forecast
 
     def _room_in_reply(self, sequence: Sequence) -> int:
-        """For drafts: a step gives one token more than it accepts."""
+        """For drafts: a step gives one token more than it accepts. Under a grammar, a reply that is
+        full already goes on until its mask says why it ends."""
         given = len(sequence.tokens) - sequence.prompt_len
-        return self._replies[sequence].request.max_tokens - given - 1
+        return max(0, self._replies[sequence].request.max_tokens - given - 1)
 
     def _propose(self, sequence: Sequence, reply: _Reply, output: SequenceOutput) -> None:
         drafts = [
