@@ -74,8 +74,10 @@ class _Chain:
         history = [*sample.history, self.token] if sample.sampling.adjusts_logits else range(length)
         return replace(sample, history=history, logprobs=None, allowed=None)
 
-    def append(self, sample: SampleRequest, token: int, probability: float) -> None:
-        self.sample, self.token = sample, token
+    def append(
+        self, sample: SampleRequest, token: int, probability: float, previous: Floats
+    ) -> None:
+        self.sample, self.token, self.previous = sample, token, previous
         self.probability *= probability
         self.output.drafts.append(token)
         self.output.draft_probabilities.append(probability)
@@ -87,7 +89,7 @@ class _Chain:
 
 
 class CpuDraftHead:
-    """Nothing that it computes reaches a reply: an output that is not finite only ends a draft."""
+    """Nothing that it computes reaches a reply: an output that is not finite is a wrong guess."""
 
     def __init__(
         self, model: CpuModel, weights: Weights, options: BackendOptions, capacity: BackendCapacity
@@ -145,10 +147,7 @@ class CpuDraftHead:
             for chain, sample, guess, previous in zip(
                 chains, samples, guesses, self._norm("final", rows), strict=True
             ):
-                if guess:
-                    chain.append(sample, *guess)
-                    chain.previous = previous
-            chains = [chain for chain, guess in zip(chains, guesses, strict=True) if guess]
+                chain.append(sample, *guess, previous)
 
     def _start_chains(
         self, batch: ForwardBatch, hidden: Activations, outputs: Sequence[SequenceOutput]

@@ -75,17 +75,17 @@ class CpuSampler:
 
     def guess(
         self, hidden: Floats, requests: Sequence[SampleRequest], num_tokens: int
-    ) -> list[tuple[int, float] | None]:
+    ) -> list[tuple[int, float]]:
         """Samples each row among the ids below `num_tokens`. Gives the token and its probability
-        among those, or None for a row that is not finite."""
-        guesses: list[tuple[int, float] | None] = []
+        among those. A row that is not finite gives token 0, with no probability."""
+        guesses = []
         for start, logits in self._blocks(hidden, num_tokens := min(num_tokens, self._num_tokens)):
             logits[:, num_tokens:] = -np.inf
             logprobs = [self._logprobs(row[:num_tokens]) for row in logits]
             wanted = [(each, SequenceOutput()) for each in requests[start : start + len(logits)]]
             self._sample_block(logits, wanted)
             for own, (_, output) in zip(logprobs, wanted, strict=True):
-                guesses += [(token, math.exp(own[token])) for token in output.tokens] or [None]
+                guesses += [(token, math.exp(own[token])) for token in output.tokens] or [(0, 0.0)]
         return guesses
 
     def _blocks(self, hidden: Floats, num_tokens: int = 0) -> Iterator[tuple[int, Floats]]:

@@ -1,6 +1,8 @@
 """The engine's side of a model's own draft head, which guesses at the end of the model's step."""
 
+from collections import deque
 from collections.abc import Mapping
+from statistics import median_low
 
 from headway.backends.interface import DraftRequest
 from headway.engine.pipeline import StepOutput
@@ -12,6 +14,9 @@ RECENT_TOKENS = 256
 RARE_TOKENS = 2
 """How many of those may have ids that the head does not score."""
 MIN_SCORED_TOKENS = 65_536
+STALE_STEPS = 256
+"""After this many steps without a pass its timings are forgotten. If stalls have made the head seem
+too slow to use, nothing else would correct that."""
 
 
 def ids_to_score(sequence: Sequence) -> int:
@@ -29,9 +34,14 @@ class HeadDrafter:
     """Asks steps for drafts, and times the passes that make them."""
 
     def __init__(self, cache: KVCacheManager) -> None:
-        self.seconds_per_pass = 0.0
-        """A moving average. 0 until a pass has run."""
         self._cache = cache
+        self._timings = deque[float](maxlen=5)
+        self._steps_without_pass = 0
+
+    @property
+    def seconds_per_pass(self) -> float:
+        """0 if it is not known, so that the head is tried."""
+        return median_low(self._timings) if self._timings else 0.0
 
     def requests(
         self, step: ScheduledStep, budgets: Mapping[Sequence, tuple[int, float]]
@@ -46,9 +56,9 @@ class HeadDrafter:
         return requests
 
     def stepped(self, output: StepOutput) -> None:
+        self._steps_without_pass = 0 if output.draft_seconds else self._steps_without_pass + 1
         if output.draft_seconds:
             passes = max(1, *(len(result.drafts) for result in output.results.values()))
-            seconds = output.draft_seconds / passes
-            self.seconds_per_pass += (seconds - self.seconds_per_pass) * (
-                0.1 if self.seconds_per_pass else 1
-            )
+            self._timings.append(output.draft_seconds / passes)
+        elif self._steps_without_pass == STALE_STEPS:
+            self._timings.clear()
