@@ -1,16 +1,26 @@
 """An engine drafts with its checkpoint's own head, and needs none."""
 
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
+from headway.backends.cpu.backend import CpuPass
 from headway.backends.cpu.memory import cache_layout
+from headway.backends.interface import SequenceOutput
 from headway.checkpoints import Checkpoint
 from headway.device.turn import SoleTurn
 from headway.engine.loading import assemble, load, load_stage
 from headway.engine.options import EngineOptions
-from headway.engine.speculation.draft_head import MIN_SCORED_TOKENS, ids_to_score
+from headway.engine.pipeline import StepOutput
+from headway.engine.speculation.draft_head import (
+    MIN_SCORED_TOKENS,
+    STALE_STEPS,
+    HeadDrafter,
+    ids_to_score,
+)
 from headway.llm import SamplingParams, StructuredOutputsParams
 from headway.scheduling.tokens.sequence import Sequence
 from headway.urgency import Urgency
@@ -22,14 +32,17 @@ AUTO, OFF = EngineOptions(device="cpu"), EngineOptions(device="cpu", speculation
 
 
 def reply(loaded, params=PARAMS):
-    """The tokens, and how many steps gave them. The draft head is the only drafter."""
+    """The tokens, and how many steps gave them. The draft head is the only drafter, and the
+    policy sees a large model's costs: a row and a pass of the head each add a tenth of a step."""
     core, tokens, steps = loaded.core, [], 0
     if core.speculator:
-        core.speculator.drafters.clear()
+        core.speculator._drafters.clear()
+        core.scheduler.drafts._cost = SimpleNamespace(predict=lambda shape: (9 + shape.rows) * 1e-9)
     core.add(loaded.input_processor.requests("Hello world", params, Urgency()))
-    while core.has_work:
-        tokens += (new := [delta.error or delta.token for delta in core.step()])
-        steps += bool(new)
+    with patch.object(HeadDrafter, "seconds_per_pass", 1e-9):
+        while core.has_work:
+            tokens += (new := [delta.error or delta.token for delta in core.step()])
+            steps += bool(new)
     return tokens, steps
 
 
@@ -59,6 +72,27 @@ def test_a_head_that_predicts_gives_the_same_reply_in_fewer_steps(published, opt
     tokens, steps = reply(load(folder, replace(AUTO, **options)), params)
     assert tokens == reply(load(folder, replace(OFF, **options)), params)[0]
     assert steps < 0.75 * len(tokens)
+
+
+@pytest.mark.parametrize("factor", [-1, np.nan])
+def test_a_head_that_is_always_wrong_is_seldom_asked(tmp_path, factor):
+    case = with_head(lambda name, x: (name, x * factor if "fc.weight" in name else x))
+    with patch.object(CpuPass, "draft", autospec=True, side_effect=CpuPass.draft) as draft:
+        _, steps = reply(load(case.write(tmp_path), AUTO), replace(PARAMS, max_tokens=300))
+    assert 0 < draft.call_count < 0.15 * steps
+
+
+def test_a_stalled_pass_does_not_price_the_head_out():
+    head = HeadDrafter(cache=None)
+
+    def after(*timings):
+        for seconds in timings:
+            head.stepped(StepOutput(0, {0: SequenceOutput(drafts=[5, 6])}, 1, False, seconds))
+        return head.seconds_per_pass
+
+    assert after(2, 2, 100) == 1
+    assert after(100, 100) == 50
+    assert after(*STALE_STEPS * [0]) == 0
 
 
 @pytest.mark.parametrize("tied", [False, True])
