@@ -23,7 +23,7 @@ from headway.llm import SamplingParams, StructuredOutputsParams
 from headway.scheduling.tokens.drafts import Draft
 from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.scheduling.tokens.sequence import Status
-from headway.urgency import Urgency
+from headway.urgency import PriorityClass, Urgency
 from tests.drafting import draft_with
 from tests.engine import templates
 from tests.published import gemma4, qwen3_5, qwen4
@@ -98,8 +98,9 @@ def models(tmp_path_factory, published):
         halves = range(cut := spec.cuts[len(spec.cuts) // 2]), range(cut, len(spec.layers))
         return Model(whole, [Kernels(folder, half, whole.capacity) for half in halves], inputs)
 
-    with pytest.MonkeyPatch.context() as patch:  # so that drafts get masks on a busy machine too
+    with pytest.MonkeyPatch.context() as patch:  # so that masks keep up on a busy machine too
         patch.setattr("headway.scheduling.tokens.masks.DRAFT_SHARE", 1000)
+        patch.setattr("headway.engine.grammars.pool._NICENESS", dict.fromkeys(PriorityClass, 0))
         yield model
 
 
