@@ -15,13 +15,14 @@ from headway.engine import loading
 from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.engine.speculation.draft_loading import load_draft_model, open_draft_model
-from headway.engine.speculation.draft_model import DraftModel
+from headway.engine.speculation.draft_model import PROBE_PERIOD, DraftModel
 from headway.exceptions import HeadwayError
 from headway.llm import SamplingParams, StructuredOutputsParams
+from headway.scheduling.tokens.cost import ONE_TOKEN, CostModel
 from headway.scheduling.tokens.drafts import Draft
 from headway.scheduling.tokens.sequence import Sequence, Status
 from headway.urgency import PriorityClass, Urgency
-from tests.drafting import replies
+from tests.drafting import make_rows_free, replies
 from tests.published import distinct_cases, qwen3_5
 from tests.tiny import NUM_TOKENS, add_tokens, update_json, write_checkpoint
 
@@ -130,6 +131,16 @@ def test_a_next_turn_is_not_computed_again_unless_it_is_another_tenants(folder):
     assert run.guesses(*same)
 
 
+def test_an_unused_model_corrects_a_time_that_is_too_high(folder):
+    run = SelfDrafting(folder)
+    run.model._cost = CostModel([(ONE_TOKEN, 100.0)])
+    drafts = {sequence: Draft("model") for sequence in run.start(params=replace(PARAMS, n=1))}
+    for _ in range(10 * PROBE_PERIOD):
+        run.model.catch_up(drafts, saving=0)
+    assert run.model.seconds(drafts) < 50
+    assert not run.holds_memory()
+
+
 def test_a_pass_stops_for_a_better_class_or_without_the_turn(folder, monkeypatch):
     run = SelfDrafting(folder)
     (sequence,) = run.start(params=replace(PARAMS, n=1))
@@ -177,7 +188,9 @@ def drafted(monkeypatch):
 
 
 def with_draft_model(target, draft):
-    return load(target, replace(INT8, speculation="auto", draft_model=draft))
+    loaded = load(target, replace(INT8, speculation="auto", draft_model=draft))
+    make_rows_free(loaded.core)
+    return loaded
 
 
 @pytest.mark.parametrize("shape", [None, StructuredOutputsParams(regex="[a-z ]{40}")])
@@ -186,6 +199,16 @@ def test_replies_are_unchanged_by_a_model_of_another_family(tiny_model, folder, 
     expected = replies(load(tiny_model, INT8), "Hi", params)
     assert replies(with_draft_model(tiny_model, folder), "Hi", params) == expected
     assert sum(drafted)
+
+
+def test_an_engine_accepts_what_a_model_drafts_for_itself_after_the_first_token(folder, drafted):
+    loaded, steps = with_draft_model(folder, folder), []
+    loaded.core.add(loaded.input_processor.requests(PROMPT, replace(PARAMS, n=1), Urgency()))
+    while loaded.core.has_work:
+        if deltas := loaded.core.step():
+            steps.append((len(deltas), len(drafted)))
+    assert steps[:2] == [(1, 0), (1, 0)]
+    assert sum(tokens for tokens, _ in steps) > 2 * len(steps)
 
 
 def test_the_target_may_have_a_few_tokens_that_the_draft_model_lacks(tmp_path, drafted, caplog):

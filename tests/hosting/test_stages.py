@@ -199,6 +199,16 @@ def test_int8_in_stages_is_int8_whole(tmp_path):
 
 
 @embedded_only
+def test_a_draft_model_runs_beside_the_scheduler(tiny_model, tiny_embedder):
+    whole = serve.run(serve.model(tiny_model, speculation="off"), name="whole")
+    llm = split(tiny_model, draft_model=tiny_model, device=f"cpu:{min(os.sched_getaffinity(0))}")
+    found, expected = (each.completions.remote(**LONG).result() for each in (llm, whole))
+    assert found["choices"] == expected["choices"]
+    with pytest.raises(ValueError, match=r"^draft_model .* is an embedder"):
+        split(tiny_model, draft_model=tiny_embedder)
+
+
+@embedded_only
 def test_what_cannot_be_split_is_refused_with_the_sizes(tiny_model, tiny_embedder):
     with pytest.raises(ValueError, match=r"^stages must be at most 4, the layers of .*; got 5$"):
         split(tiny_model, 5)

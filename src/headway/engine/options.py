@@ -78,18 +78,16 @@ class EngineOptions:
 
     def speculates(self, capacity: BackendCapacity) -> bool:
         """Raises `InvalidRequest` if the options ask for drafts that the backend will not get."""
-        if self.speculation == "off":
-            return False
+        if self.speculation != "on":
+            is_exact = capacity.max_step_samples > 0 and capacity.is_batch_invariant
+            return self.speculation == "auto" and is_exact
         if not capacity.max_step_samples:
-            cause = "needs a built-in model, and this one runs through transformers; leave it out"
-        elif self.speculation == "auto" and not capacity.is_batch_invariant:
-            cause = "needs speculation set to on, because on a GPU drafts can change the rounding"
-        else:
-            return True
-        if self.speculation == "auto" and not self.draft_model:
-            return False
-        option = "draft_model" if self.draft_model else "speculation"
-        raise InvalidRequest(f"{option} {cause}", option)
+            raise InvalidRequest(
+                "speculation needs a built-in model, and this one runs through transformers; "
+                "leave it out",
+                "speculation",
+            )
+        return True
 
     def kv_cache_bytes(self) -> int | None:
         if self.kv_cache_memory is None:

@@ -15,6 +15,7 @@ from headway.backends.interface import (
     SampleRequest,
     SequenceOutput,
 )
+from headway.backends.sampling import Sampling
 from headway.device.turn import Turn
 from headway.engine.batches import forward_batch
 from headway.engine.messages import Request
@@ -23,7 +24,7 @@ from headway.scheduling.tokens.drafts import Draft
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.sequence import Sequence, Status
 from headway.scheduling.tokens.steps import LONG_STEP, ScheduledChunk
-from headway.urgency import PriorityClass
+from headway.urgency import PriorityClass, Urgency
 
 logger = logging.getLogger("headway.llm.draft_model")
 
@@ -33,6 +34,9 @@ MAX_LAG = 16
 """A sequence with more tokens than this to compute must catch up before it gets drafts."""
 EXPECTED_TOKENS = 64
 """A reply is expected to go on for this many tokens, or for as many as it has had."""
+PROBE_PERIOD = 128
+"""It times a pass in one of this many rounds that have no use for it, so that an estimate from a
+slow spell of the machine cannot rule it out for good."""
 
 
 class _Entry(NamedTuple):
@@ -59,6 +63,7 @@ class DraftModel:
         self._max_len, self._vocab_size = max_len, vocab_size
         self._entries: dict[Sequence, _Entry] = {}  # by the engine's sequence
         self._has_failed = False
+        self._unused_rounds = 0
 
     def add(self, request: Request, sequence: Sequence) -> None:
         if self._has_failed:
@@ -80,6 +85,9 @@ class DraftModel:
     def catch_up(self, sequences: Collection[Sequence], saving: float) -> None:
         """Runs one short pass for those whose coming tokens will repay all that they lag by."""
         if saving <= 0:
+            self._unused_rounds += 1
+            if self._unused_rounds % PROBE_PERIOD == 0 and not self._has_failed:
+                self._probe(next(iter(sequences)).urgency)
             return
         lagging = [s for s in sequences if s in self._entries and not self.is_ready(s)]
         chunks, shape = [], StepShape()
@@ -121,6 +129,14 @@ class DraftModel:
         if slots:
             self._backend.begin(ForwardBatch.trimming(slots))
         return bool(slots)
+
+    def _probe(self, urgency: Urgency) -> None:
+        own = Sequence("", [0], urgency)
+        if not self.cache.shortfall(own, headroom=0):
+            self.cache.fill(own)
+            sample = SampleRequest(Sampling(0, temperature=0), own.tokens, 1, logprobs=0)
+            self._run([ScheduledChunk(own, 0, 1)], [[sample]])
+            self.cache.free(own)
 
     def _is_worth_catching_up(self, sequence: Sequence, saving: float) -> bool:
         request, own = self._entries[sequence]

@@ -39,6 +39,7 @@ class StepwiseDrafter(Protocol):
         """May spend a short pass on those that are not ready, if that is likely to pay.
 
         Once a sequence is ready, each of its tokens is expected to take `saving` seconds less.
+        That is 0 if the round will have no drafts.
         """
 
     def is_ready(self, sequence: Sequence) -> bool:

@@ -104,11 +104,10 @@ class Speculator:
         if not weak or is_interrupted():
             return
         drafts = {sequence: Draft(drafter.source) for sequence in weak}
-        if not (
-            forecast := self._forecast(drafter.source, batch, weak, drafter.seconds(drafts))
-        ).count:
-            return
+        forecast = self._forecast(drafter.source, batch, weak, drafter.seconds(drafts))
         drafter.catch_up(weak, forecast.saving)
+        if not forecast.count:
+            return
         growing, spent = {s: draft for s, draft in drafts.items() if drafter.is_ready(s)}, 0.0
         for length in range(1, MAX_PASSES + 1):
             if not growing or is_interrupted():
@@ -177,7 +176,9 @@ class Speculator:
             drafts.append(Draft("head", output.drafts, output.draft_probabilities))
         for draft in filter(None, drafts):
             self._offer(sequence, draft, must_beat=sum(sequence.draft_chances))
-        if self.stepwise:
+        # With stages or a grammar, a token goes out only after the drafts that follow it.
+        is_first_token = len(sequence.tokens) == sequence.prompt_len + 1
+        if self.stepwise and not is_first_token:
             self._undrafted[sequence] = None
 
     def _offer(self, sequence: Sequence, draft: Draft, must_beat: float) -> None:
