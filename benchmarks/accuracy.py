@@ -43,17 +43,21 @@ def main(
     format: Annotated[str, typer.Option(help="As llama-quantize names it.")] = "Q4_K_M",
     variant: Annotated[list[str] | None, typer.Option(show_default="the best build")] = None,
     chunks: Annotated[int, typer.Option(min=2, help=f"Of {CHUNK} tokens.")] = 4,
+    kv_cache_dtype: Annotated[str, typer.Option(help="int8 gives llama.cpp q8_0.")] = "auto",
     peer: Annotated[bool, typer.Option(help="Run llama.cpp on the file too.")] = True,
 ) -> None:
     """Measure how far Headway and llama.cpp are from the unquantised model, on the same file."""
     file, reference = quantised_file(model, format), _reference_file(model, chunks)
     print(f"{file.name}, mean KL over {chunks * len(range(CHUNK)[SCORED]):,} tokens")
     if peer:
-        report = _perplexity(file, reference, "--kl-divergence")
+        cache = ("-ctk", "q8_0", "-ctv", "q8_0") if kv_cache_dtype == "int8" else ()
+        report = _perplexity(file, reference, "--kl-divergence", *cache)
         [mean] = re.findall(r"Mean +KLD: +(\S+)", report)
         print(f"  llama.cpp: {float(mean):.5f}")
     checkpoint = Checkpoint.open(file)
-    options = BackendOptions(CHUNK, 1, None, checkpoint.spec.vocab_size)
+    options = BackendOptions(
+        CHUNK, 1, None, checkpoint.spec.vocab_size, kv_cache_dtype=kv_cache_dtype
+    )
     for name in variant or _kernels.variants()[:1]:
         print(f"  Headway, {name}: {_mean_kl(checkpoint, options, name, reference):.5f}")
 

@@ -66,6 +66,11 @@ def test_a_gpu_that_torch_cannot_use_is_left(driver, tiny_model, caplog):
         ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "", ""),
         ("pass", "quantize='int8'", "Running on the CPU: weights stay quantised only there.\n"),
         (
+            "pass",
+            "kv_cache_dtype='int8'",
+            "Running on the CPU: the KV cache can be int8 only there.\n",
+        ),
+        (
             "sys.modules['triton'] = None",
             "",
             "Running on the CPU: the GPU needs the extra `torch`: "

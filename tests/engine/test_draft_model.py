@@ -158,7 +158,7 @@ def test_a_pass_stops_for_a_better_class_or_without_the_turn(folder, monkeypatch
 
 
 def test_short_memory_goes_to_the_more_urgent_and_else_to_the_first(tiny_model):
-    run = SelfDrafting(tiny_model, kv_cache_memory=4 * 6 * 8192)  # 6 pages
+    run = SelfDrafting(tiny_model, kv_cache_memory=4 * 6 * 8704)  # 6 pages
     params = replace(PARAMS, n=1)
     (bulk,), (first,), (second,) = (
         run.start([at + shift for at in PROMPT], params, priority=priority)

@@ -141,7 +141,7 @@ def test_in_int8_and_under_a_schema(folder):
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 5}
     shape = StructuredOutputsParams(json=schema)
     each = params(0, n=3, structured_outputs=shape, max_tokens=200)
-    llm = LLM(folder, device="cpu", quantize="int8")
+    llm = LLM(folder, device="cpu", quantize="int8", kv_cache_dtype="int8")
     (alone,), (*_, together) = llm.generate(PROMPTS[5], each), llm.generate(PROMPTS[3:6], each)
     assert together.outputs == alone.outputs
     assert all(3 <= len(json.loads(choice.text)) <= 5 for choice in alone.outputs)

@@ -59,11 +59,20 @@ def test_a_model_cut_wherever_it_may_be_gives_the_same_bits(published, case):
     assert replies(split, prompt, params) == replies(load(folder, CPU), prompt, params)
 
 
-@pytest.mark.parametrize("settings", [{}, {"kv_cache_memory": 10**6}, {"max_num_seqs": 1}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"kv_cache_memory": 10**6},
+        {"max_num_seqs": 1},
+        {"kv_cache_memory": 10**7, "kv_cache_dtype": "int8"},
+    ],
+)
 def test_stages_with_different_kinds_of_state_have_the_pools_of_the_whole(published, settings):
     folder = published(qwen3_5.DENSE)
     (capacity,) = {each.capacity for each in plan(folder, 4, **settings)}
     whole = load(folder, EngineOptions(device="cpu", **settings)).core.scheduler.cache
     assert [capacity.num_pages, capacity.num_state_slots] == [pool.size for pool in whole.pools]
-    used = cache_layout(Checkpoint.open(folder).spec.layers).bytes_of(capacity)
+    dtype = settings.get("kv_cache_dtype", "auto")
+    used = cache_layout(Checkpoint.open(folder).spec.layers, dtype).bytes_of(capacity)
     assert used <= settings.get("kv_cache_memory", FREE["node"] // 2)

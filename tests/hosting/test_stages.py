@@ -19,7 +19,7 @@ from tests.tiny import update_json, write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
-PAGE_BYTES = 16 * 4 * 2 * 2 * 16 * 2  # tokens, layers, keys and values, heads, head_dim, float16
+PAGE_BYTES = 16 * 4 * 2 * 2 * 17 * 2  # tokens, layers, K and V, heads, head_dim and a scale, int16
 LONG = {"prompt": "Hello", "max_tokens": 300, "ignore_eos": True, "seed": 1}
 
 
@@ -193,8 +193,9 @@ def test_two_equal_models_of_one_app_keep_their_own_stages(tiny_model):
 def test_int8_in_stages_is_int8_whole(tmp_path):
     model = write_checkpoint(tmp_path, "qwen3", tie_word_embeddings=True)
     ask = {"prompt": "Hello", "max_tokens": 8, "seed": 0, "logprobs": 2}
-    whole = serve.run(serve.model(model, quantize="int8"), name="whole")
-    found, expected = (x.completions.remote(**ask) for x in (split(model, quantize="int8"), whole))
+    int8 = {"quantize": "int8", "kv_cache_dtype": "int8"}
+    whole = serve.run(serve.model(model, **int8), name="whole")
+    found, expected = (x.completions.remote(**ask) for x in (split(model, **int8), whole))
     assert found.result()["choices"] == expected.result()["choices"]
 
 

@@ -96,7 +96,7 @@ def test_a_prompt_can_be_scored_without_generating(llm, length):
 
 
 def test_a_reply_may_fill_the_whole_cache(tiny_model):
-    llm = LLM(tiny_model, device="cpu", kv_cache_memory="32KiB")
+    llm = LLM(tiny_model, device="cpu", kv_cache_memory="34KiB")
     outputs = llm.generate([[5] * 10, [6] * 63], fixed(None))
     assert [len(output.outputs[0].token_ids) for output in outputs] == [54, 1]
     with pytest.raises(InvalidRequest, match="64 tokens"):
@@ -227,9 +227,11 @@ def test_an_aborted_request_gives_what_it_had(llm):
         ({"max_num_seqs": 0}, InvalidRequest, "max_num_seqs must be a whole number from 1"),
         ({"max_slowdown": float("nan")}, InvalidRequest, "max_slowdown"),
         ({"max_model_len": 4096}, InvalidRequest, "at most 2048"),
+        ({"kv_cache_dtype": "fp8"}, InvalidRequest, 'kv_cache_dtype must be "auto" or "int8"'),
+        ({"kv_cache_dtype": "int8", "device": "cuda"}, InvalidRequest, "dtype needs the CPU"),
         ({"kv_cache_memory": "lots"}, InvalidRequest, "kv_cache_memory"),
         ({"kv_cache_memory": "999TiB"}, OutOfMemoryError, "is left after the weights"),
-        ({"kv_cache_memory": "32KiB", "max_model_len": 99}, OutOfMemoryError, "holds 64 tokens"),
+        ({"kv_cache_memory": "34KiB", "max_model_len": 99}, OutOfMemoryError, "holds 64 tokens"),
         ({"dtype": "auto"}, InvalidRequest, "no option dtype; it has max_model_len"),
         ({"device": "tpu"}, InvalidRequest, "device must be"),
         ({"device": "cpu,cuda:1", "quantize": "int8"}, InvalidRequest, "quantize needs the CPU"),

@@ -215,7 +215,10 @@ def test_yarn_lengthens_the_context(tmp_path):
 
 def test_each_mixer_declares_the_state_that_it_keeps(tmp_path):
     layers = Checkpoint.open(write_checkpoint(tmp_path, "gemma3_text")).spec.layers
-    assert [layer.mixer.state for layer in layers] == 2 * [SlidingWindowKV(64, 24), FullKV(64)]
+    assert [layer.mixer.state for layer in layers] == 2 * [
+        SlidingWindowKV(64, 2, 24),
+        FullKV(64, 2),
+    ]
 
 
 def test_an_encoder_ignores_the_fields_of_language_models(tmp_path):

@@ -207,6 +207,8 @@ class BackendOptions:
     hold different kinds of state, so each would divide a budget differently."""
     threads: int | None = None
     """On a CPU. None leaves the number to the backend."""
+    kv_cache_dtype: str = "auto"
+    """Or "int8", which only a CPU is given."""
 
 
 def require_memory(needed: int, available: int, advice: str) -> None:

@@ -123,6 +123,9 @@ def serve(
         str | None,
         Option(help="The KV cache's size, such as 2GiB.", show_default="follows free memory"),
     ] = None,
+    kv_cache_dtype: Annotated[
+        str, Option(help="auto, or int8, in which the KV cache holds twice the tokens.")
+    ] = "auto",
     max_slowdown: Annotated[
         float, Option(help="How much less urgent work may lengthen a decode step.")
     ] = SchedulerPolicy.max_slowdown,
@@ -184,6 +187,7 @@ def serve(
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,
         "kv_cache_memory": kv_cache_memory,
+        "kv_cache_dtype": kv_cache_dtype,
         "max_slowdown": max_slowdown,
         **starvation,
         "quantize": quantize,

@@ -32,7 +32,7 @@ def check_device(device: str) -> str:
     return device
 
 
-def choose_device(device: str, *, is_quantised: bool = False) -> str:
+def choose_device(device: str, *, is_quantised: bool = False, kv_cache_dtype: str = "auto") -> str:
     """Turns "auto" into "cuda" or "cpu", and logs the reason if a GPU goes unused."""
     if check_device(device) != "auto":
         return device
@@ -41,6 +41,8 @@ def choose_device(device: str, *, is_quantised: bool = False) -> str:
         return "cpu"
     if is_quantised:
         return _stay_on_cpu("weights stay quantised only there")
+    if kv_cache_dtype != "auto":
+        return _stay_on_cpu(f"the KV cache can be {kv_cache_dtype} only there")
     if not _has_extra():
         return _stay_on_cpu(f"the GPU {NEEDS_EXTRA}")
     try:
@@ -52,9 +54,11 @@ def choose_device(device: str, *, is_quantised: bool = False) -> str:
     return "cuda"
 
 
-def place(create: Callable[[str], T], asked: str, *, is_quantised: bool) -> tuple[T, str]:
+def place(
+    create: Callable[[str], T], asked: str, *, is_quantised: bool, kv_cache_dtype: str = "auto"
+) -> tuple[T, str]:
     """Creates a model, and returns it with its device. "auto" falls back to the CPU on failure."""
-    device = choose_device(asked, is_quantised=is_quantised)
+    device = choose_device(asked, is_quantised=is_quantised, kv_cache_dtype=kv_cache_dtype)
     if asked == "auto" and device != "cpu":
         try:
             return create(device), device

@@ -88,7 +88,12 @@ def load_stage(
     checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
     wanted = replace(backend_options(checkpoint, options), capacity=capacity)
     create = partial(_create_backend, checkpoint, wanted, drafts=options.speculation != "off")
-    backend, device = place(create, options.device, is_quantised=checkpoint.weights.is_quantised)
+    backend, device = place(
+        create,
+        options.device,
+        is_quantised=checkpoint.weights.is_quantised,
+        kv_cache_dtype=options.kv_cache_dtype,
+    )
     return Stage(backend, turn_on(device), is_last=is_last)
 
 
@@ -112,6 +117,7 @@ def backend_options(metadata: ModelMetadata, options: EngineOptions) -> BackendO
         num_tokens=metadata.tokenizer.num_tokens,
         unused_tokens=(*metadata.tokenizer.unused_tokens, *metadata.generation.suppress_tokens),
         threads=options.threads,
+        kv_cache_dtype=options.kv_cache_dtype,
     )
 
 
@@ -143,6 +149,8 @@ def assemble(
     description = (
         f"{pipeline.description}, context {max_model_len:,}, KV cache {cache_tokens:,} tokens"
     )
+    if options.kv_cache_dtype != "auto":
+        description += f" in {options.kv_cache_dtype}"
     if speculates:
         speculator = Speculator(scheduler, num_tokens, [NgramDrafter()], draft_model, head)
         sources = {"n-grams": True, "its draft head": head, "a draft model": draft_model}
@@ -162,7 +170,9 @@ def _load_with_draft_model(
 ) -> LoadedModel:
     """Whatever is wrong with the draft model is refused before the long load of its target."""
     weights = (checkpoint.as_int8() if options.quantize else checkpoint).weights
-    device = choose_device(options.device, is_quantised=weights.is_quantised)
+    device = choose_device(
+        options.device, is_quantised=weights.is_quantised, kv_cache_dtype=options.kv_cache_dtype
+    )
     draft = open_draft_model(name, checkpoint, device)
     needed = weights.nbytes + (options.kv_cache_bytes() or 0) + draft_memory(draft, options)
     require_memory(needed, available_memory(), "or leave draft_model out")
@@ -177,8 +187,8 @@ def _load_with_transformers(
     options: EngineOptions,
     turn_on: Callable[[str], Turn],
 ) -> LoadedModel:
-    if options.quantize:
-        raise needs_built_in("quantize", model, feature)
+    if names := options.int8_options():
+        raise needs_built_in(names[0], model, feature)
     if options.draft_model:
         raise needs_built_in("draft_model", model, feature)
     if not (find_spec("torch") and find_spec("transformers")):

@@ -28,6 +28,8 @@ class EngineOptions:
     """How many sequences run at once."""
     kv_cache_memory: int | str | None = None
     """Bytes, or a size such as "2GiB". By default it follows the device's free memory."""
+    kv_cache_dtype: str = "auto"
+    """"int8" rounds keys and values to 8 bits, on a CPU, so that twice as many tokens fit."""
     max_slowdown: float = SchedulerPolicy.max_slowdown
     starvation_seconds: float = SchedulerPolicy.starvation_seconds
     starvation_share: float = SchedulerPolicy.starvation_share
@@ -55,14 +57,21 @@ class EngineOptions:
                 f"quantize must be int8; got {self.quantize!r:.60}. For fewer bits, use GGUF",
                 "quantize",
             )
-        if self.quantize and "cuda" in str(self.device):  # a split model lists several
-            raise InvalidRequest(
-                f"quantize needs the CPU, and the device is {self.device}; leave one of them out",
-                "quantize",
-            )
+        if self.kv_cache_dtype not in ("auto", "int8"):
+            raise refusal("kv_cache_dtype", 'be "auto" or "int8"', self.kv_cache_dtype)
+        for name in self.int8_options():
+            if "cuda" in str(self.device):  # a split model lists several
+                raise InvalidRequest(
+                    f"{name} needs the CPU, and the device is {self.device}; leave one of them out",
+                    name,
+                )
         self._check_speculation()
         BOOLEAN.check("trust_remote_code", self.trust_remote_code)  # or "false" would mean yes
         self.kv_cache_bytes()
+
+    def int8_options(self) -> list[str]:
+        """The names of those that ask for int8, which only a built-in model on a CPU has."""
+        return [name for name in ("quantize", "kv_cache_dtype") if getattr(self, name) == "int8"]
 
     def _check_speculation(self) -> None:
         if self.speculation not in ("auto", "on", "off"):

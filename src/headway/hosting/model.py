@@ -23,6 +23,7 @@ ENGINE_OPTIONS = (
     "max_model_len",
     "max_num_seqs",
     "kv_cache_memory",
+    "kv_cache_dtype",
     "max_slowdown",
     "starvation_seconds",
     "starvation_share",

@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import product
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from headway.backends.cpu.memory import allocate_cache
+from headway.backends.cpu.blocks import attention as attention_blocks
+from headway.backends.cpu.blocks.attention import CACHE_DTYPES, allocate_pages
+from headway.backends.cpu.memory import cache_layout
 from headway.models.blocks.attention import (
     Attention,
     Indexer,
@@ -24,7 +28,6 @@ WIDTH, LENGTH = 64, 600
 INPUT = np.random.default_rng(0).normal(size=(LENGTH, WIDTH)).astype(np.float32)
 PAGES = np.random.default_rng(0).permutation(40)
 NORM = RMSNorm(1e-2)
-NAN = np.float16(np.nan).view(np.uint16)
 
 
 def rope(pairs, magnitude=1.0):
@@ -170,14 +173,18 @@ def expected(case):
     return x, layer.is_clear
 
 
-def open_model(mixers, variant="portable", threads=2, **options):
+def open_model(mixers, variant="portable", threads=2, dtype="int16", tensors=None):
     layers, caches = tuple(map(layer_of, mixers)), []
     for layer in layers:
-        # On the heap, where `make sanitize` sees its ends, and NaN, so that a stale slot shows.
-        own = np.full_like(allocate_cache(layer.mixer, len(PAGES) + 2), NAN)
-        caches.append(caches[-layer.shares_kv] if layer.shares_kv else own)
-    tensors = [layer_tensors(mixer, index) for index, mixer in enumerate(mixers)]
-    options |= {"variant": variant, "threads": threads, "rows": LENGTH}
+        if layer.shares_kv:
+            caches.append(caches[-layer.shares_kv])
+            continue
+        # On the heap, where `make sanitize` sees its ends. A stale slot shows: -1 makes its scales
+        # NaN, and float16 is as large as the kernels store.
+        pages = allocate_pages(layer.mixer, len(PAGES) + 2, dtype)
+        caches.append(np.full_like(pages, 65504 if dtype == "float16" else -1))
+    tensors = tensors or [layer_tensors(mixer, index) for index, mixer in enumerate(mixers)]
+    options = {"variant": variant, "threads": threads, "rows": LENGTH}
     return open_layers(layers, tensors, caches, width=WIDTH, **options)
 
 
@@ -189,14 +196,22 @@ def run(model, *parts, output_rows=None):
     return hidden
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_attention_follows_its_definition_with_the_same_bits_in_any_batch(case, variant):
-    whole = run(open_model(CASES[case], variant, threads=1), (range(LENGTH), PAGES))
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [*product(CASES, ["int16", "int8"]), ("sinks", "float16"), ("shared", "float16")],
+)
+def test_attention_follows_its_definition_with_the_same_bits_in_any_batch(case, dtype, variant):
+    whole = run(open_model(CASES[case], variant, 1, dtype), (range(LENGTH), PAGES))
     output, is_clear = expected(case)
     assert is_clear.mean() > 0.6
-    np.testing.assert_allclose(whole[is_clear], output[is_clear], atol=0.02)
+    if dtype == "int8":  # an indexer then has more close calls, which can change a whole row
+        errors = abs(whole - output).max(axis=1)
+        assert np.quantile(errors, 0.9 if "sparse" in case else 1) < 0.15
+        assert np.median(errors) < 0.04
+    else:
+        np.testing.assert_allclose(whole[is_clear], output[is_clear], atol=0.01)
 
-    model, start = open_model(CASES[case], variant, threads=3), 0
+    model, start = open_model(CASES[case], variant, 3, dtype), 0
     for count in [1, 2, 37, 215, 1, 1, 3, 250, 1, 2, 1, 85, 1]:
         rows, others = range(start, start + count), count % 7 + 1
         outputs = np.int32(sorted({others, others + count // 2, others + count - 1}))
@@ -205,13 +220,24 @@ def test_attention_follows_its_definition_with_the_same_bits_in_any_batch(case, 
         start += count
 
 
-def test_one_span_differs_from_several_only_in_rounding_and_only_after_the_first():
-    one, several = (
-        run(open_model(CASES["sinks"], one_span=x), (range(LENGTH), PAGES)) for x in (True, False)
-    )
-    np.testing.assert_array_equal(one[:256], several[:256])
-    assert not np.array_equal(one[256:], several[256:])
-    np.testing.assert_allclose(one, several, atol=0.01)
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("kv_cache_dtype", CACHE_DTYPES)
+def test_a_page_takes_the_memory_that_is_planned_for_it(case, kv_cache_dtype, monkeypatch):
+    reserve = Mock(wraps=attention_blocks.reserve)
+    monkeypatch.setattr(attention_blocks, "reserve", reserve)
+    open_model(CASES[case], dtype=CACHE_DTYPES[kv_cache_dtype])
+    planned = cache_layout(map(layer_of, CASES[case]), kv_cache_dtype).bytes_for(len(PAGES) + 2)
+    assert sum(call.args[0] for call in reserve.call_args_list) == planned
+
+
+def test_an_outlier_among_the_keys_columns_costs_the_others_little_in_int8():
+    """As in Qwen2.5. The bias adds the same to all of a query's scores, so it changes no weight."""
+    mixer = attention(2, 1, 128, qkv_bias=True)
+    tensors = layer_tensors(mixer, 0)
+    exact = run(open_model([mixer], tensors=[tensors]), (range(LENGTH), PAGES))
+    tensors["mixer.k.bias"][5] = 100
+    rounded = run(open_model([mixer], dtype="int8", tensors=[tensors]), (range(LENGTH), PAGES))
+    assert abs(rounded - exact).mean() < 0.03
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def head(weight):
 
 
 def cache(pages):
-    return np.zeros((KV_HEADS, pages, 2 * HEAD_DIM * 16), np.uint16)
+    return np.zeros((KV_HEADS, pages, (2 * HEAD_DIM + 2) * 16), np.int16)
 
 
 def transformer(mixer=(), ffn=(), dtype="float16", variant="portable", **changes):
@@ -78,6 +78,7 @@ def transformer(mixer=(), ffn=(), dtype="float16", variant="portable", **changes
         "k_as_v": False,
         "shares_kv": False,
         "cache": cache(PAGES),
+        "cache_dtype": "int16",
         "after": rms(WIDTH),
     }
     dense = branch | {
@@ -268,6 +269,7 @@ def test_more_rows_than_the_scratch_holds_are_refused():
         ({"mixer": {"output_gate": True}}, "each of its parts"),
         ({"mixer": {"cache": cache(PAGES)[..., :16].copy()}}, "cache"),
         ({"mixer": {"cache": cache(0)}}, "cache"),
+        ({"mixer": {"cache_dtype": "int8"}}, "cache must have format"),
         ({"mixer": {"q_norm": rms(HEAD_DIM - 1)}}, "q_norm"),
         ({"mixer": {"k_norm": layer_norm(HEAD_DIM)}}, "RMS"),
         ({"mixer": {"qkv": tuple(map(linear, MIXED[:2]))}}, "each of its parts"),

@@ -155,9 +155,9 @@ def test_a_window_that_frees_and_reuses_its_pages_gives_the_same_bits(
     model, tokens = write_checkpoint(tmp_path, family), TOKENS * 3
     expected = logits(open_backend(model, variant), (tokens, 0, range(29)))
 
-    def poisoned_cache(attention, pages):
-        cache = allocate_cache(attention, pages)
-        cache[:, :6] = np.float16(np.nan).view(np.uint16)
+    def poisoned_cache(attention, pages, dtype):
+        cache = allocate_cache(attention, pages, dtype)
+        cache[:, :6] = -1  # as a scale, NaN
         return cache
 
     monkeypatch.setattr(cpu_backend, "allocate_cache", poisoned_cache)

@@ -76,7 +76,7 @@ def plan_hybrid(left, asked=None, layers=range(64), max_model_len=262_144):
     spec = ModelSpec(vocab_size=400, hidden_size=64, max_len=1, embedding=None, layers=stage)
     options = BackendOptions(max_model_len, 64, asked, 400)
     capacity = plan_capacity(spec, options, weights=0, available=left + WORKING_MEMORY)
-    return capacity, cache_layout(stage).bytes_of(capacity)
+    return capacity, cache_layout(stage, "auto").bytes_of(capacity)
 
 
 @pytest.mark.parametrize("max_model_len", [512, 262_144])
@@ -112,8 +112,16 @@ def test_a_refusal_without_a_message_is_given_one():
         raise MemoryError
 
 
+def test_a_cache_in_int8_holds_nearly_twice_the_tokens_and_says_so(tmp_path):
+    model = write_checkpoint(tmp_path, head_dim=64)
+    options = EngineOptions(device="cpu", kv_cache_memory=66 * 33_280, speculation="off")
+    assert load(model, options).description.endswith("KV cache 1,056 tokens")
+    int8 = load(model, replace(options, kv_cache_dtype="int8"))
+    assert int8.description.endswith("KV cache 2,080 tokens in int8")
+
+
 def test_sliding_layers_leave_their_share_of_the_cache_to_the_others(tmp_path):
-    layer_page = 16 * 2 * 2 * 16 * 2  # tokens, keys and values, heads, head_dim, float16
+    layer_page = 16 * 2 * 2 * (16 + 1) * 2  # tokens, K and V, heads, head_dim and a scale, int16
     options = {"max_model_len": 2048, "kv_cache_memory": 1000 * 4 * layer_page}
     full = open_backend(write_checkpoint(tmp_path / "full"), **options).capacity
     three_slide = write_checkpoint(tmp_path / "mixed", "gemma3_text", sliding_window_pattern=4)

@@ -144,6 +144,7 @@ def test_without_the_extra_the_refusal_names_it(folder):
 
 def test_options_for_built_in_models_are_refused_by_name(folder):
     assert refusal(folder, InvalidRequest, quantize="int8").startswith("quantize is only for")
+    assert refusal(folder, InvalidRequest, kv_cache_dtype="int8").startswith("kv_cache_dtype is")
     with pytest.raises(InvalidRequest, match=r"^stages is only for .* the architecture 'gpt2'"):
         plan_stages("request", folder, 2, 1, {}, {}, False)
 

@@ -62,7 +62,7 @@ def with_head(change):
     [
         ({}, {"temperature": 0, "frequency_penalty": 2}),
         ({}, {}),
-        ({"quantize": "int8"}, {}),
+        ({"quantize": "int8", "kv_cache_dtype": "int8"}, {}),
         ({}, {"structured_outputs": StructuredOutputsParams(regex="(?s:.){1000}")}),
     ],
     ids=["greedy", "sampled", "int8", "grammar"],
@@ -107,7 +107,7 @@ def test_the_last_stage_drafts_and_its_plan_has_room_for_that(tmp_path, tied):
     assert steps < 0.75 * len(tokens)
 
     def beside_weights(plan, part):
-        cache = cache_layout(part.spec.stateful_parts).bytes_of(plan.capacity)
+        cache = cache_layout(part.spec.stateful_parts, "auto").bytes_of(plan.capacity)
         return plan.memory - cache - part.weights.nbytes
 
     last = parts[-1].with_draft_head()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.state import CacheLayout, FullKV, RecurrentState, SlidingWindowKV
 
-GEMMA_3_1B = [FullKV(512)] * 4 + [SlidingWindowKV(512, window=512)] * 22
+GEMMA_3_1B = [FullKV(512, 1)] * 4 + [SlidingWindowKV(512, 1, window=512)] * 22
 
 
 def divide(states, budget, max_model_len=32_768, max_num_seqs=64):
@@ -35,8 +35,8 @@ def divide(states, budget, max_model_len=32_768, max_num_seqs=64):
 def test_the_pools_fit_the_budget_and_sliding_never_costs_tokens(
     full, sliding, recurrent, window, pages, **limits
 ):
-    states = [FullKV(64)] * full + [SlidingWindowKV(64, window)] * sliding
-    states = states + [RecurrentState(5000)] * recurrent or [FullKV(64)]
+    states = [FullKV(64, 1)] * full + [SlidingWindowKV(64, 1, window)] * sliding
+    states = states + [RecurrentState(5000)] * recurrent or [FullKV(64, 1)]
     layout = CacheLayout.of(states, 16, 2)
     capacity = divide(states, budget := layout.bytes_for(pages), **limits)
     assert budget >= layout.bytes_of(capacity)
@@ -61,7 +61,7 @@ def test_sliding_layers_cache_many_short_chats_however_few_run_at_once():
 
 
 def test_a_model_that_only_slides_has_a_context_longer_than_its_pages():
-    capacity = divide([SlidingWindowKV(512, window=512)], 100 * 16 * 512 * 2)
+    capacity = divide([SlidingWindowKV(512, 1, window=512)], 100 * 16 * 512 * 2)
     assert (capacity.num_window_pages, capacity.num_tokens) == (100, 32_768)
 
 

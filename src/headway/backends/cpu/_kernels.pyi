@@ -42,7 +42,6 @@ class Transformer:
         embedding_norm: dict[str, Any] | None,
         layers: tuple[dict[str, Any], ...],
         head: dict[str, Any] | None,
-        one_span: bool = False,
         streams: int = 1,
         per_layer_values: int = 0,
         per_layer_embedding: dict[str, Any] | None = None,

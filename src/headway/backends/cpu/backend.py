@@ -59,7 +59,7 @@ class CpuBackend:
         self.capacity = replace(capacity, has_draft_head=spec.draft_head is not None)
         max_context = min(options.max_model_len, capacity.num_tokens)
         with explained_refusals():
-            caches = _allocate_caches(spec, capacity)
+            caches = _allocate_caches(spec, capacity, options.kv_cache_dtype)
             self._slots = [
                 cache
                 for cache, layer in zip(caches, spec.layers, strict=True)
@@ -83,7 +83,7 @@ class CpuBackend:
             if spec.draft_head:
                 self._draft_head = CpuDraftHead(self._model, weights, options, capacity)
                 scratch += self._draft_head.kernels.scratch_bytes()
-        require_scratch(spec, capacity, scratch=scratch, **memory)
+        require_scratch(spec, options, capacity, scratch=scratch, **memory)
 
     def begin(self, batch: ForwardBatch) -> "CpuPass":
         model = self._model
@@ -104,12 +104,12 @@ class CpuBackend:
         )
 
 
-def _allocate_caches(spec: ModelSpec, capacity: BackendCapacity) -> list[NDArray[Any]]:
+def _allocate_caches(spec: ModelSpec, capacity: BackendCapacity, dtype: str) -> list[NDArray[Any]]:
     """Each layer's pages or slots. A layer that shares keys and values gets their layer's pages."""
     caches: list[NDArray[Any]] = []
     for layer in spec.layers:
         size, back = pool_size(layer.mixer.state, capacity), layer.shares_kv
-        caches.append(caches[-back] if back else allocate_cache(layer.mixer, size))
+        caches.append(caches[-back] if back else allocate_cache(layer.mixer, size, dtype))
     return caches
 
 

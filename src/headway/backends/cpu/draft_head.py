@@ -101,7 +101,7 @@ class CpuDraftHead:
         self._gains = {name: own[f"{name}_norm.weight"] for name in ("token", "hidden", "final")}
         self._gains["model"] = weights.final_norm()["weight"]
         self._last_outputs = allocate_slots(head.state.values, capacity.num_state_slots)
-        pages = allocate_cache(head.layer.mixer, capacity.num_pages)
+        pages = allocate_cache(head.layer.mixer, capacity.num_pages, options.kv_cache_dtype)
         self.kernels = model.draft_kernels(own, layer, pages)
         self._sampler = CpuSampler(self.kernels, options, model.spec.vocab_size)
 

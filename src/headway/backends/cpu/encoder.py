@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from headway.backends.cpu._kernels import quickest_dtype, variants
+from headway.backends.cpu.blocks.attention import allocate_pages
 from headway.backends.cpu.memory import (
     PAGE_SIZE,
     WORKING_MEMORY,
-    allocate_cache,
     explained_refusals,
 )
 from headway.backends.cpu.model import CpuModel, describe
@@ -78,7 +78,9 @@ class CpuEncoder:
             # No layer's keys and values outlive it, so layers of one shape share their pages.
             mixers = attention_layers(spec)
             shapes = {(mixer.kv_heads, mixer.head_dim): mixer for mixer in mixers}
-            caches = {key: allocate_cache(m, self._chunker.num_pages) for key, m in shapes.items()}
+            # Integers would change the last bits of stored vectors.
+            pages = self._chunker.num_pages
+            caches = {key: allocate_pages(m, pages, np.float16) for key, m in shapes.items()}
             self._model = CpuModel(
                 spec,
                 weights,
@@ -88,7 +90,6 @@ class CpuEncoder:
                 max_rows=max_rows,
                 max_context=max_model_len,
                 dtype=dtype,
-                one_span=True,  # several would change the last bits of stored vectors
             )
             self._final_norm = weights.final_norm() if spec.final_norm else {}
             rows = [min(count, self.batch_tokens, max_model_len) for count in TIMED_ROWS]

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import STRIP
-from headway.backends.cpu.blocks.attention import allocate_pages
+from headway.backends.cpu.blocks.attention import CACHE_DTYPES, SCALE_BYTES, allocate_pages
 from headway.backends.cpu.blocks.recurrent import allocate_slots
 from headway.backends.interface import BackendOptions, asked_pages, require_memory, useful_pages
 from headway.exceptions import OutOfMemoryError
@@ -34,15 +35,16 @@ MAX_STEP_ROWS = 512
 """Past this a step is no more efficient, only longer."""
 
 
-def cache_layout(layers: Iterable[LayerSpec | DraftHead]) -> CacheLayout:
-    return CacheLayout.of((layer.state for layer in layers), PAGE_SIZE, kv_itemsize=2)
+def cache_layout(layers: Iterable[LayerSpec | DraftHead], kv_cache_dtype: str) -> CacheLayout:
+    itemsize = np.dtype(CACHE_DTYPES[kv_cache_dtype]).itemsize
+    return CacheLayout.of((layer.state for layer in layers), PAGE_SIZE, itemsize, SCALE_BYTES)
 
 
 def plan_capacity(
     spec: ModelSpec, options: BackendOptions, *, weights: int, available: int
 ) -> BackendCapacity:
     """Picks a budget for the cache and divides it. `weights` and `available` are in bytes."""
-    layout = cache_layout(spec.stateful_parts)
+    layout = cache_layout(spec.stateful_parts, options.kv_cache_dtype)
     advice = "use int8 or a smaller GGUF file, or split it over machines with stages"
     require_memory(weights + WORKING_MEMORY + layout.bytes_for(1), available, advice)
     left = available - weights - WORKING_MEMORY
@@ -57,11 +59,17 @@ def plan_capacity(
 
 
 def require_scratch(
-    spec: ModelSpec, capacity: BackendCapacity, *, scratch: int, weights: int, available: int
+    spec: ModelSpec,
+    options: BackendOptions,
+    capacity: BackendCapacity,
+    *,
+    scratch: int,
+    weights: int,
+    available: int,
 ) -> None:
     """Checks a plan again once the kernels have measured their scratch. Wide layers, many rows and
     long contexts need several times what the plan set aside."""
-    cache = cache_layout(spec.stateful_parts).bytes_of(capacity)
+    cache = cache_layout(spec.stateful_parts, options.kv_cache_dtype).bytes_of(capacity)
     advice = "or lower kv_cache_memory, max_num_seqs or max_model_len"
     require_memory(weights + cache + scratch + WORKING_MEMORY // 2, available, advice)
 
@@ -118,11 +126,11 @@ def pool_size(state: LayerState, capacity: BackendCapacity) -> int:
             return capacity.num_state_slots
 
 
-def allocate_cache(mixer: Mixer, size: int) -> NDArray[Any]:
+def allocate_cache(mixer: Mixer, size: int, kv_cache_dtype: str = "auto") -> NDArray[Any]:
     """One layer's `size` pages or slots. They take memory only once they are written."""
     if isinstance(mixer, DeltaRule | ShortConv):
         return allocate_slots(mixer.state.values, size)
-    return allocate_pages(mixer, size)
+    return allocate_pages(mixer, size, CACHE_DTYPES[kv_cache_dtype])
 
 
 @contextmanager

@@ -36,22 +36,20 @@ class CpuModel:
     """A decoder, one stage of a decoder, or an encoder, on the C kernels.
 
     `caches` has each layer's KV pages or state slots. `dtype` is a type to convert the layers'
-    matrices to. With `one_span`, attention takes one softmax over the whole context, which threads
-    cannot share.
+    matrices to.
     """
 
     def __init__(
         self,
         spec: ModelSpec,
         weights: Weights,
-        caches: Sequence[NDArray[np.uint16]],
+        caches: Sequence[NDArray[Any]],
         *,
         variant: str,
         threads: int,
         max_rows: int,
         max_context: int,
         dtype: str | None = None,
-        one_span: bool = False,
     ) -> None:
         self.spec = spec
         self.width = round_up(spec.hidden_size, PANEL)
@@ -81,7 +79,6 @@ class CpuModel:
             hidden_size=spec.hidden_size,
         )
         self.kernels = self._new_kernels(
-            one_span=one_span,
             streams=spec.streams,
             per_layer_values=spec.per_layer_values,
             **embedding,

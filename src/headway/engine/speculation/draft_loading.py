@@ -59,10 +59,13 @@ def load_draft_model(
         num_tokens=min(each.num_tokens for each in tokenizers),
         unused_tokens=(*target.tokenizer.unused_tokens, *target.generation.suppress_tokens),
         threads=options.threads,
+        kv_cache_dtype=options.kv_cache_dtype,
     )
     if options.kv_cache_memory is None:
         left = int(CACHE_SHARE * (available_memory() - draft_memory(checkpoint, options)))
-        budget = default_budget(cache_layout(checkpoint.spec.layers), left, wanted)
+        budget = default_budget(
+            cache_layout(checkpoint.spec.layers, options.kv_cache_dtype), left, wanted
+        )
         wanted = replace(wanted, kv_cache_memory=budget)
     backend = CpuBackend(checkpoint, wanted)
     max_len = min(wanted.max_model_len, backend.capacity.num_tokens)
@@ -77,7 +80,7 @@ def load_draft_model(
 
 def _least_cache(checkpoint: Checkpoint, options: EngineOptions) -> int:
     share = int(CACHE_SHARE * (options.kv_cache_bytes() or 0))
-    return max(share, cache_layout(checkpoint.spec.layers).bytes_for(1))
+    return max(share, cache_layout(checkpoint.spec.layers, options.kv_cache_dtype).bytes_for(1))
 
 
 def _check_vocabulary(draft: ModelMetadata, target: ModelMetadata) -> None:

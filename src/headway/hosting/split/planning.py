@@ -49,8 +49,9 @@ def plan_stages(
     if count > (most := len(spec.cuts) + 1):
         rule = f"be at most {most}, since layers of {source} that share KV must stay in one stage"
         raise refusal("stages", rule, count)
-    if "auto" in devices and (weights.is_quantised or not reserves_gpu):
-        auto = choose_device("auto", is_quantised=weights.is_quantised)
+    kv_dtype = options.kv_cache_dtype
+    if "auto" in devices and (weights.is_quantised or kv_dtype != "auto" or not reserves_gpu):
+        auto = choose_device("auto", is_quantised=weights.is_quantised, kv_cache_dtype=kv_dtype)
         devices = ["cpu" if name == "auto" and auto == "cpu" else name for name in devices]
     on_cpu = all(name.startswith("cpu") for name in devices)
     if devices[-1].startswith("cpu") and options.speculation != "off":
@@ -62,17 +63,17 @@ def plan_stages(
         taken = -(-pipelines // max(len(free), 1)) * draft_memory(draft, options)
         free = {node: max(0, size - taken) for node, size in free.items()}
 
-    wanted, whole = backend_options(first, options), cache_layout(spec.stateful_parts)
+    wanted, whole = backend_options(first, options), cache_layout(spec.stateful_parts, kv_dtype)
     if (asked := wanted.kv_cache_memory) is None:
         tokens = options.max_model_len or min(MIN_CONTEXT, wanted.max_model_len)
         capacity = _least_capacity(whole, tokens, wanted)
     else:
         capacity = divide_budget(whole, asked_budget(whole, asked), wanted)
-    model = _measure(weights, capacity)
+    model = _measure(weights, capacity, kv_dtype)
     stages = split(model, count, pipelines, free if on_cpu else dict.fromkeys(free, UNLIMITED))
     if not stages:
         raise OutOfMemoryError(_too_large(first.name, model, count, pipelines, free))
-    layouts = [cache_layout(spec.stage(stage.layers).stateful_parts) for stage in stages]
+    layouts = [cache_layout(spec.stage(stage.layers).stateful_parts, kv_dtype) for stage in stages]
     if on_cpu and asked is None:
         left = [stage.budget - model.fixed(stage.layers) for stage in stages]
         capacity = _default_capacity(whole, layouts, left, wanted, least=capacity)
@@ -88,13 +89,13 @@ def plan_stages(
     return plans
 
 
-def _measure(weights: Weights, capacity: BackendCapacity) -> ModelFootprint:
+def _measure(weights: Weights, capacity: BackendCapacity, kv_dtype: str) -> ModelFootprint:
     spec = weights.model
     last = spec.stage(range(len(spec.layers) - 1, len(spec.layers)))  # with any draft head's state
     states = [*([layer] for layer in spec.layers[:-1]), last.stateful_parts]
     return ModelFootprint(
         weights=weights.layer_nbytes,
-        cache=[cache_layout(parts).bytes_of(capacity) for parts in states],
+        cache=[cache_layout(parts, kv_dtype).bytes_of(capacity) for parts in states],
         embedding=weights.embedding_nbytes,
         head=weights.head_nbytes,
         work=[layer.matrix_values(spec.hidden_size) for layer in spec.layers],

@@ -84,11 +84,16 @@ class Attention:
     @property
     def state(self) -> LayerState:
         """What a sequence keeps in this layer from one step to the next."""
-        return FullKV(self._kv_values + (self.indexer.values_per_token if self.indexer else 0))
+        values, heads = self._kv_size
+        if self.indexer:
+            return FullKV(values + self.indexer.values_per_token, heads + 1)
+        return FullKV(values, heads)
 
     @property
-    def _kv_values(self) -> int:
-        return 0 if self.shares_kv else 2 * self.kv_heads * self.head_dim
+    def _kv_size(self) -> tuple[int, int]:
+        """A token's values in this layer's own cache, and their heads."""
+        heads = 0 if self.shares_kv else self.kv_heads
+        return 2 * heads * self.head_dim, heads
 
     def tensors(self, width: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -115,7 +120,7 @@ class SlidingAttention(Attention):
 
     @property
     def state(self) -> LayerState:
-        return SlidingWindowKV(self._kv_values, self.window)
+        return SlidingWindowKV(*self._kv_size, self.window)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +151,7 @@ class LatentAttention:
 
     @property
     def state(self) -> LayerState:
-        return FullKV(self.kv_rank + self.rope_dim)
+        return FullKV(self.kv_rank + self.rope_dim, heads=1)
 
     def tensors(self, width: int) -> Shapes:
         return {

@@ -22,6 +22,8 @@ class FullKV:
 
     values_per_token: int
     """Keys and values together: `2 * num_kv_heads * head_dim`."""
+    heads: int
+    """Among how many heads they are divided. A cache of integers keeps scales for each."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class SlidingWindowKV:
     """Keys and values for the latest tokens. A sequence can resume wherever its window survives."""
 
     values_per_token: int
+    heads: int
     window: int
     """How many tokens a row attends to, itself included."""
 
@@ -55,19 +58,21 @@ class CacheLayout:
     """The widest window among the layers, or 0 if none slides."""
 
     @classmethod
-    def of(cls, states: Iterable[LayerState], page_size: int, kv_itemsize: int) -> "CacheLayout":
+    def of(
+        cls, states: Iterable[LayerState], page_size: int, kv_itemsize: int, scale_bytes: int = 0
+    ) -> "CacheLayout":
+        """`scale_bytes` is what a token takes in each head beside its values."""
         full = sliding = recurrent = window = 0
         for state in states:
             match state:
                 case FullKV():
-                    full += state.values_per_token
+                    full += state.values_per_token * kv_itemsize + state.heads * scale_bytes
                 case SlidingWindowKV():
-                    sliding += state.values_per_token
+                    sliding += state.values_per_token * kv_itemsize + state.heads * scale_bytes
                     window = max(window, state.window)
                 case RecurrentState():
                     recurrent += state.values
-        value_bytes = page_size * kv_itemsize
-        return cls(page_size, full * value_bytes, sliding * value_bytes, 4 * recurrent, window)
+        return cls(page_size, full * page_size, sliding * page_size, 4 * recurrent, window)
 
     def bytes_for(self, pages: int, sequences: int = 1) -> int:
         """A budget in which `sequences` have their slots, and every layer has `pages` pages."""

@@ -2,9 +2,10 @@
 
 import math
 from functools import cache
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from headway.backends.cpu._kernels import STRIP
 from headway.backends.cpu.blocks.basic import BlockPacker, Packed
@@ -17,20 +18,26 @@ from headway.models.blocks.attention import (
     SlidingAttention,
 )
 
-Cache = NDArray[np.uint16]
-"""(KV heads, pages, a page's values) the bits of float16 values."""
+Cache = NDArray[Any]
+"""(KV heads, pages, a page's values and scales) in one of `CACHE_DTYPES`, or in float16."""
+CACHE_DTYPES: dict[str, DTypeLike] = {"auto": np.int16, "int8": np.int8}
+"""For each `kv_cache_dtype`."""
+SCALE_BYTES = 4
+"""With integers, a token has a bfloat16 scale for its key and one for its value, in each head."""
 
 
-def allocate_pages(attention: Attention | LatentAttention, pages: int) -> Cache:
+def allocate_pages(attention: Attention | LatentAttention, pages: int, dtype: DTypeLike) -> Cache:
     if isinstance(attention, LatentAttention):
-        return _reserve_pages(1, pages, attention.kv_rank + attention.rope_dim)
-    return _reserve_pages(attention.kv_heads, pages, 2 * attention.head_dim)
+        return _reserve_pages(1, pages, attention.kv_rank + attention.rope_dim, dtype)
+    return _reserve_pages(attention.kv_heads, pages, 2 * attention.head_dim, dtype)
 
 
-def _reserve_pages(heads: int, pages: int, token_size: int) -> Cache:
-    shape = heads, pages, STRIP * token_size
+def _reserve_pages(heads: int, pages: int, token_size: int, dtype: DTypeLike) -> Cache:
+    scale_bytes = SCALE_BYTES if np.issubdtype(dtype, np.integer) else 0
+    page_bytes = STRIP * (token_size * np.dtype(dtype).itemsize + scale_bytes)
     # No huge pages, so that the cache takes memory only for the tokens that it has held.
-    return reserve(2 * math.prod(shape), huge_pages=False).view(np.uint16).reshape(shape)
+    memory = reserve(heads * pages * page_bytes, huge_pages=False)
+    return memory.reshape(heads, pages, page_bytes).view(dtype)
 
 
 def pack_attention(attention: Attention, packer: BlockPacker, cache: Cache) -> Packed:
@@ -62,12 +69,13 @@ def pack_attention(attention: Attention, packer: BlockPacker, cache: Cache) -> P
         "v_norm": v_norm,
         "sinks": packer.get("sinks"),
         "o": packer.linear(attention.heads * head_dim, "o"),
-        "cache": cache,
-        "indexer": indexer and _pack_indexer(indexer, packer.part("indexer"), cache.shape[1]),
+        **_pack_cache(cache),
+        "indexer": indexer and _pack_indexer(indexer, packer.part("indexer"), cache),
     }
 
 
-def _pack_indexer(indexer: Indexer, packer: BlockPacker, pages: int) -> Packed:
+def _pack_indexer(indexer: Indexer, packer: BlockPacker, cache: Cache) -> Packed:
+    """Its own cache has the pages and the type of the attention's `cache`."""
     return {
         "heads": indexer.heads,
         "head_dim": indexer.head_dim,
@@ -76,7 +84,7 @@ def _pack_indexer(indexer: Indexer, packer: BlockPacker, pages: int) -> Packed:
         "qk": packer.projection("q", "k"),
         "q_norm": packer.norm(indexer.norm, "q_norm", indexer.head_dim),
         "k_norm": packer.norm(indexer.norm, "k_norm", indexer.head_dim),
-        "cache": _reserve_pages(1, pages, indexer.values_per_token),
+        **_pack_cache(_reserve_pages(1, cache.shape[1], indexer.values_per_token, cache.dtype)),
     }
 
 
@@ -101,8 +109,12 @@ def pack_latent_attention(attention: LatentAttention, packer: BlockPacker, cache
         "k_b": each_head("k_b", attention.plain_dim),
         "v_b": each_head("v_b", attention.kv_rank),
         "o": packer.linear(attention.heads * attention.value_dim, "o"),
-        "cache": cache,
+        **_pack_cache(cache),
     }
+
+
+def _pack_cache(cache: Cache) -> Packed:
+    return {"cache": cache, "cache_dtype": cache.dtype.name}
 
 
 @cache

@@ -101,7 +101,6 @@ bool transformer_open(Transformer *model, PyObject *fields) {
     model->threads = int_field(fields, "threads", 1, MAX_THREADS);
     model->max_rows = int_field(fields, "max_rows", 1, MAX_ROWS);
     model->max_context = int_field(fields, "max_context", 1, MAX_CONTEXT);
-    model->has_one_span = optional_int_field(fields, "one_span", false, true);
     model->hidden_size = int_field(fields, "hidden_size", 1, MAX_SIZE);
     int width = model->width = round_up(model->hidden_size, PANEL);
     model->streams = optional_int_field(fields, "streams", 1, MAX_STREAMS);

@@ -59,7 +59,6 @@ typedef struct {
     float softcap; /* or 0 */
 
     int max_rows, max_context, threads;
-    bool has_one_span; /* whether attention takes one softmax over the whole context */
     const Kernels *kernels;
     Pool *pool;
     bool owns_pool;

@@ -78,9 +78,8 @@ static void read_indexer(Transformer *model, AttentionBlock *self, PyObject *fie
     indexer->q_norm = read_rms_norm(model, fields, "q_norm", head_dim, OPTIONAL);
     indexer->k_norm = read_rms_norm(model, fields, "k_norm", head_dim, OPTIONAL);
     int token_size = head_dim + head_dim / block_size;
-    ArraySpec spec = {"cache", 'H', 3, {1, a->cache.pages, STRIP * token_size}, .writable = true};
-    half *data = borrow(&model->buffers, field(fields, "cache"), &spec);
-    indexer->cache = (KVCache){data, a->cache.pages, token_size};
+    KVCache cache = {.pages = a->cache.pages, .token_size = token_size, .by_token = true};
+    indexer->cache = read_pages(model, fields, cache, 1, head_dim);
 }
 
 Block *read_attention(Transformer *model, PyObject *fields) {
@@ -106,7 +105,7 @@ Block *read_attention(Transformer *model, PyObject *fields) {
     a->sinks = read_vector(model, fields, "sinks", a->heads, OPTIONAL);
     PyObject *indexer = optional_field(fields, "indexer");
     bool by_token = indexer != NULL;
-    read_cache(model, a, field(fields, "cache"), 2 * a->head_dim, by_token);
+    read_cache(model, a, fields, 2 * a->head_dim, by_token);
     if (indexer) read_indexer(model, self, indexer);
     return &self->block;
 }

@@ -9,23 +9,51 @@ enum {
     MAX_TILE_QUERIES = 48, /* queries that read a span while it is in a core's cache */
 };
 
-/* One layer's keys and values: (kv_heads, pages, STRIP * token_size) in float16.
+/* Decoders store integers. Encoders store float16, which has no scales and is never `by_token`. */
+typedef enum { KV_F16, KV_I16, KV_I8, KV_TYPES } KVType;
+
+static inline size_t kv_type_size(KVType type) { return type == KV_I8 ? 1 : 2; }
+
+/* What one token's integers are multiplied by, in bfloat16. */
+typedef struct {
+    half key, value;
+} KVScales;
+
+/* One layer's keys and values, as (kv_heads, pages) pages. A page has STRIP * token_size values,
+ * and then STRIP KVScales.
  *
  * A page is usually in the form that the inner loop reads: its keys as (head_dim, token), and then
- * its values as (value_dim / STRIP, token, STRIP). Both are strips.
+ * its values as (value_dim / STRIP, token, STRIP). Both are strips. With integers, each two rows of
+ * a strip are interleaved, so that a column's pair lies side by side.
  *
  * A cache `by_token` has pages of (token, token_size) instead, and is copied into strips a span at
  * a time. A token starts with its value and ends with its key. So the two can overlap, as in latent
  * attention, and a few tokens can be read without the rest of their page, as in sparse attention.
+ * Columns that overlap have the value's scale.
  */
 typedef struct {
-    half *data;
+    char *data;
+    KVType type;
     int pages, token_size;
+    int hadamard_size; /* in int8, the columns that one Hadamard transform mixes */
     bool by_token;
 } KVCache;
 
-static inline half *page_at(KVCache cache, int head, int page) {
-    return cache.data + ((size_t)head * cache.pages + page) * STRIP * cache.token_size;
+static inline size_t page_bytes(KVCache cache) {
+    size_t scales = cache.type == KV_F16 ? 0 : sizeof(KVScales);
+    return STRIP * ((size_t)cache.token_size * kv_type_size(cache.type) + scales);
+}
+
+static inline char *page_at(KVCache cache, int head, int page) {
+    return cache.data + ((size_t)head * cache.pages + page) * page_bytes(cache);
+}
+
+static inline char *token_at(KVCache cache, char *page, int slot) {
+    return page + (size_t)(slot * cache.token_size) * kv_type_size(cache.type);
+}
+
+static inline KVScales *scales_of(KVCache cache, char *page) {
+    return (KVScales *)token_at(cache, page, STRIP);
 }
 
 /* Each sequence's KV pages, indexed by position / STRIP. */
@@ -52,7 +80,8 @@ typedef struct {
     int top_k;      /* 0 if attention is not sparse */
     Norm q_norm, k_norm;
     /* Shares the attention's page table. A page is (STRIP + STRIP / block_size, head_dim): each
-     * token's key as it was projected, and then the finished key of each complete block. */
+     * token's key as it was projected, and then the finished key of each complete block. The
+     * blocks' scales take the place of the values'. */
     KVCache cache;
 } Indexer;
 
@@ -89,7 +118,7 @@ static inline int last_visible(const Attention *a, RowInfo row) {
 }
 
 /* One query's attention over some positions, before the division by `total`. Each position's weight
- * is e^(scale * (score - top)). It lies in a row of PARTIAL_HEADER + value_dim floats. */
+ * is e^(scale * score - top). It lies in a row of PARTIAL_HEADER + value_dim floats. */
 enum { PARTIAL_HEADER = STRIP };
 typedef struct {
     float top;
@@ -118,7 +147,7 @@ typedef struct {
     Rows partials;
     int max_partials;
     /* These have a share for each thread. */
-    Rows scores;       /* (threads * MAX_TILE_ROWS, span + PANEL) */
+    Rows scores;       /* (threads * MAX_TILE_ROWS, span + 2 * PANEL) */
     Rows own;          /* (threads * (MAX_TILE_QUERIES + MAX_TILE_ROWS)) more partials */
     KVCache strips;    /* one span of a cache that is `by_token`, with the thread as its head */
     int32_t *chosen;   /* (max_rows, top_k + 1) a sparse row's blocks, in ascending order */
@@ -147,6 +176,7 @@ typedef struct {
     PageTable pages;
     AttentionScratch scratch;
     int rows, num_parts, num_merges;
+    bool has_long_shares; /* whether a thread's next item is likely the one after its last */
 } AttentionJob;
 
 static inline int32_t *chosen_blocks(const AttentionJob *job, int row) {

@@ -151,6 +151,6 @@ Block *read_latent_attention(Transformer *model, PyObject *fields) {
     self->k_b = read_head_linears(model, fields, "k_b", heads, kv_rank, plain_dim);
     self->v_b = read_head_linears(model, fields, "v_b", heads, value_dim, kv_rank);
     self->out = read_linear(model, fields, "o", width, heads * value_dim);
-    read_cache(model, a, field(fields, "cache"), a->head_dim, true);
+    read_cache(model, a, fields, a->head_dim, true);
     return &self->block;
 }

@@ -16,12 +16,26 @@ Rope read_rope(Transformer *model, PyObject *fields, int columns) {
     return rope;
 }
 
-void read_cache(Transformer *model, Attention *a, PyObject *array, int token_size, bool by_token) {
-    ArraySpec spec = {"cache", 'H', 3, {a->kv_heads, ANY, STRIP * token_size}, .writable = true};
-    half *data = borrow(&model->buffers, array, &spec);
-    a->cache = (KVCache){data, (int)spec.shape[1], token_size, by_token};
-    require(a->cache.pages > 0, "a cache must have a page");
-    a->span = model->has_one_span && !by_token ? round_up(model->max_context, STRIP) : SPAN;
+KVCache read_pages(Transformer *model, PyObject *fields, KVCache cache, int heads, int columns) {
+    static const char *const names[] = {"float16", "int16", "int8", NULL};
+    cache.type = choice_field(fields, "cache_dtype", names);
+    cache.hadamard_size = columns & -columns;
+    require(cache.type != KV_F16 || !cache.by_token,
+            "latent and sparse attention must have a cache of integers");
+    Py_ssize_t values = (Py_ssize_t)(page_bytes(cache) / kv_type_size(cache.type));
+    ArraySpec spec = {
+        "cache", "ehb" [cache.type], 3, { heads, cache.pages, values }, .writable = true};
+    cache.data = borrow(&model->buffers, field(fields, "cache"), &spec);
+    cache.pages = (int)spec.shape[1];
+    require(cache.pages > 0, "a cache must have a page");
+    require((uintptr_t)cache.data % _Alignof(KVScales) == 0, "arrays must be aligned");
+    return cache;
+}
+
+void read_cache(Transformer *model, Attention *a, PyObject *fields, int token_size, bool by_token) {
+    KVCache cache = {.pages = ANY, .token_size = token_size, .by_token = by_token};
+    a->cache = read_pages(model, fields, cache, a->kv_heads, a->head_dim | a->value_dim);
+    a->span = a->cache.type == KV_F16 ? round_up(model->max_context, STRIP) : SPAN;
     PagePool *pool = a->window ? &model->sliding : &model->full;
     pool->pages = pool->pages ? min(pool->pages, a->cache.pages) : a->cache.pages;
     pool->window = max(pool->window, a->window);
@@ -31,7 +45,7 @@ void read_cache(Transformer *model, Attention *a, PyObject *array, int token_siz
  * contexts that have run. */
 AttentionScratch take_attention_scratch(const Attention *a, Arena *arena) {
     AttentionScratch s = {0};
-    int threads = arena->threads, partial_size = PARTIAL_HEADER + a->value_dim + STRIP;
+    int threads = arena->threads, partial_size = PARTIAL_HEADER + a->value_dim + 3 * STRIP;
     /* With more decodes than threads, the threads are busy without sharing any. */
     long long wanted = (long long)threads * a->heads * ceil_div(arena->max_context, a->span);
     s.max_partials = wanted < MAX_PARTIALS ? (int)wanted : MAX_PARTIALS;
@@ -40,12 +54,12 @@ AttentionScratch take_attention_scratch(const Attention *a, Arena *arena) {
     s.tiles = take_bytes(arena, queries * sizeof(QueryTile));
     s.parts = take_bytes(arena, (queries + (size_t)s.max_partials) * sizeof(TilePart));
     s.merges = take_bytes(arena, queries * sizeof(TilePart));
-    s.scores = take_rows(arena, threads * MAX_TILE_ROWS, a->span + PANEL, false);
+    s.scores = take_rows(arena, threads * MAX_TILE_ROWS, a->span + 2 * PANEL, false);
     s.own = take_rows(arena, threads * (MAX_TILE_QUERIES + MAX_TILE_ROWS), partial_size, false);
     if (a->cache.by_token) {
-        int token_size = a->head_dim + a->value_dim;
-        size_t bytes = (size_t)threads * SPAN * (size_t)token_size * sizeof(half);
-        s.strips = (KVCache){take_bytes(arena, bytes), SPAN / STRIP, token_size};
+        s.strips = (KVCache){NULL, a->cache.type, SPAN / STRIP, a->head_dim + a->value_dim};
+        s.strips.data =
+            take_bytes(arena, (size_t)(threads * s.strips.pages) * page_bytes(s.strips));
     }
     if (a->indexer.top_k) {
         size_t chosen = (size_t)arena->max_rows * (size_t)(a->indexer.top_k + 1);
@@ -125,6 +139,7 @@ void run_attention(const Pass *pass, AttentionJob *job) {
     job->rows = pass->rows;
     if (a->indexer.top_k) pool_run(model->pool, model->kernels->choose_blocks, job, job->rows);
     share_tiles(job, cut_tiles(job, queries_per_tile(model, job)), model->threads);
+    job->has_long_shares = job->num_parts * a->kv_heads >= ITEMS_PER_THREAD * model->threads;
     pool_run(model->pool, model->kernels->attend, job, job->num_parts * a->kv_heads);
     pool_run(model->pool, model->kernels->merge_spans, job, job->num_merges * a->kv_heads);
 }

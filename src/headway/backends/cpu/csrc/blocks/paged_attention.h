@@ -9,8 +9,12 @@ enum { MAX_HEADS = 1024 };
 /* `fields` may be None. The RoPE must fit in `columns`. */
 Rope read_rope(Transformer *model, PyObject *fields, int columns);
 
+/* Fills in a cache's type and data, and its pages if they are ANY. Its Hadamard transform takes the
+ * largest power of two that divides `columns`. */
+KVCache read_pages(Transformer *model, PyObject *fields, KVCache cache, int heads, int columns);
+
 /* Reads the cache of a block whose sizes are known, and sets its span. */
-void read_cache(Transformer *model, Attention *a, PyObject *array, int token_size, bool by_token);
+void read_cache(Transformer *model, Attention *a, PyObject *fields, int token_size, bool by_token);
 
 AttentionScratch take_attention_scratch(const Attention *a, Arena *arena);
 

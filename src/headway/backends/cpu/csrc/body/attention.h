@@ -3,136 +3,21 @@
  * The context is cut into spans at fixed positions. For each span, a query gets its scores, a
  * softmax and the weighted values, and those partial results are merged from the first span to the
  * last. So a query's result is the same whether one thread takes all its spans or many share them.
- *
- * A position that a query may not see gets a weight of exactly zero, so its result is also the same
- * in any tile. Values are read only up to the tile's last position: later slots of a page may hold
- * another sequence's stale values. Pages wholly before a window are never read, so they may have
- * been freed.
  */
 #pragma once
 
-enum { PAGES_AHEAD = 2 };
-
-/* The keys and values of one span under one KV head. Positions count from the span's start. */
-typedef struct Span {
-    KVCache cache;
-    int head, head_dim, value_dim;
-    const int32_t *pages;
-    int last_page; /* the last of `pages` that may be read, which can lie in a later span */
-    const struct Span *source; /* the consecutive pages that these are a copy of, or NULL */
-} Span;
-
-/* Up to TILE_ROWS queries in one span. */
-typedef struct {
-    int firsts[TILE_ROWS], lasts[TILE_ROWS]; /* the positions that each sees, which may be none */
-    int first, last;                         /* those that any of them sees */
-    const float *queries[TILE_ROWS];
-    float *scores[TILE_ROWS]; /* indexed by position */
-    Partial *results[TILE_ROWS];
-} Queries;
-
-/* A page's keys, which its values follow. An index past the last page gives the last page. */
-INLINE const half *keys_at(const Span *span, int index) {
-    return page_at(span->cache, span->head, span->pages[min(index, span->last_page)]);
-}
-
-INLINE const half *values_at(const Span *span, int index) {
-    return keys_at(span, index) + span->head_dim * STRIP;
-}
-
-/* Contiguous strips, which prefetch what lies `ahead` values further on as they are read. */
-INLINE Strips page_strips(ptrdiff_t ahead) {
-    return (Strips){
-        .pair_stride = pair_bytes(F16),
-        .group_stride = pair_bytes(F16) * GROUP / 2,
-        .ahead = ahead * (ptrdiff_t)sizeof(half),
-    };
-}
-
-INLINE void score(int rows, const Queries *tile, const Span *span) {
-    const float *queries[TILE_ROWS];
-    UNROLLED_FOR (int r = 0; r < rows; r++) queries[r] = tile->queries[r];
-    for (int p = tile->first / STRIP; p <= tile->last / STRIP; p += TILE_STRIPS) {
-        Strips keys = page_strips(keys_at(span, p + PAGES_AHEAD) - keys_at(span, p));
-        UNROLLED_FOR (int s = 0; s < TILE_STRIPS; s++)
-            keys.at[s] = (const char *)keys_at(span, p + s);
-        Sums sums;
-        clear(&sums, rows, TILE_STRIPS);
-        accumulate(&sums, rows, TILE_STRIPS, F16, queries, keys,
-                   (size_t)span->head_dim / GROUP * GROUP);
-        UNROLLED_FOR (int r = 0; r < rows; r++)
-            UNROLLED_FOR (int j = 0; j < TILE_STRIPS * STRIP_VECS; j++)
-                store(tile->scores[r] + p * STRIP + j * LANES, sums.v[r][j]);
-    }
-}
-
-/* Hides the positions that query `r` does not see, and returns its largest score. */
-INLINE float mask_scores(const Queries *tile, int r) {
-    float *scores = tile->scores[r];
-    int begin = tile->first / STRIP * STRIP, end = round_up(tile->last + 1, STRIP);
-    for (int i = begin; i < min(tile->firsts[r], end); i++) scores[i] = -INFINITY;
-    for (int i = max(tile->lasts[r] + 1, begin); i < end; i++) scores[i] = -INFINITY;
-    vec tops = splat(-INFINITY);
-    for (int i = begin; i < end; i += LANES) tops = larger(tops, load(scores + i));
-    return lane_max(tops);
-}
-
-/* Turns scores into weights. Each step is done for all queries before the next, so that their
- * chains of maxima and of sums overlap. */
-static void softmax(int rows, const Queries *tile, float scale) {
-    int begin = tile->first / STRIP * STRIP, end = round_up(tile->last + 1, STRIP);
-    for (int r = 0; r < rows; r++) tile->results[r]->top = mask_scores(tile, r);
-    vec totals[TILE_ROWS];
-    for (int r = 0; r < rows; r++) {
-        float *scores = tile->scores[r], top = tile->results[r]->top;
-        vec total = splat(0);
-        for (int i = begin; i < end; i += LANES) {
-            vec weights = exponential((load(scores + i) - top) * scale);
-            store(scores + i, weights);
-            total += weights;
-        }
-        totals[r] = total;
-    }
-    for (int r = 0; r < rows; r++)
-        tile->results[r]->total = tile->firsts[r] <= tile->lasts[r] ? lane_sum(totals[r]) : 0;
-}
-
-/* May write a strip past value_dim. */
-INLINE void sum_values(int rows, const Queries *tile, const Span *span) {
-    int value_dim = span->value_dim;
-    for (int d = 0; d < value_dim; d += TILE_STRIPS * STRIP) {
-        Sums sums;
-        clear(&sums, rows, TILE_STRIPS);
-        for (int p = tile->first / STRIP; p <= tile->last / STRIP; p++) {
-            const half *page = values_at(span, p);
-            /* A copy is in the core's cache, so it leaves time to fetch the next span. */
-            const half *later = span->source ? keys_at(span->source, p + SPAN / STRIP)
-                                             : values_at(span, p + PAGES_AHEAD);
-            Strips values = page_strips(later - page);
-            const float *weights[TILE_ROWS];
-            UNROLLED_FOR (int s = 0; s < TILE_STRIPS; s++)
-                values.at[s] = (const char *)(page + min(d + s * STRIP, value_dim - STRIP) * STRIP);
-            UNROLLED_FOR (int r = 0; r < rows; r++) weights[r] = tile->scores[r] + p * STRIP;
-            int tokens = min(STRIP, tile->last + 1 - p * STRIP);
-            accumulate(&sums, rows, TILE_STRIPS, F16, weights, values, (size_t)tokens);
-        }
-        UNROLLED_FOR (int r = 0; r < rows; r++)
-            UNROLLED_FOR (int j = 0; j < TILE_STRIPS * STRIP_VECS; j++)
-                store(tile->results[r]->values + d + j * LANES, sums.v[r][j]);
-    }
-}
+#include "span.h"
 
 /* Adds a later span to `to`, which has a position already. */
-static void merge(Partial *to, const Partial *from, const Attention *a) {
+INLINE void merge(Partial *to, const Partial *from, int value_dim) {
     if (from->total == 0) return;
-    float top = from->top > to->top ? from->top : to->top;
-    vec earlier = exponential(splat((to->top - top) * a->scale));
-    vec later = exponential(splat((from->top - top) * a->scale));
-    to->top = top;
-    to->total = to->total * earlier[0] + from->total * later[0];
-    for (int d = 0; d < a->value_dim; d += LANES)
-        store(to->values + d,
-              multiply_add(load(from->values + d), later, load(to->values + d) * earlier));
+    bool is_higher = from->top > to->top;
+    const Partial *high = is_higher ? from : to, *low = is_higher ? to : from;
+    vec factor = exponential(splat(low->top - high->top));
+    to->top = high->top;
+    to->total = low->total * factor[0] + high->total;
+    for (int d = 0; d < value_dim; d += LANES)
+        store(to->values + d, multiply_add(load(low->values + d), factor, load(high->values + d)));
 }
 
 /* Where a query is among the rows of activations. */
@@ -145,9 +30,10 @@ INLINE Query query_at(const Attention *a, int kv_head, int query) {
     return (Query){query / group, kv_head * group + query % group};
 }
 
-static void write_output(const AttentionJob *job, Query query, const Partial *result) {
+static void write_output(const AttentionJob *job, Query query, Partial *result) {
     const Attention *a = job->attention;
-    float sink = a->sinks ? expf(a->sinks[query.head] - result->top * a->scale) : 0;
+    float sink = a->sinks ? expf(a->sinks[query.head] - result->top) : 0;
+    hadamard(result->values, a->value_dim, a->cache);
     float inverse = 1.0f / (result->total + sink);
     for (int d = 0, column = query.head * a->head_dim; d < a->value_dim; d += LANES) {
         vec y = load(result->values + d) * inverse;
@@ -157,25 +43,32 @@ static void write_output(const AttentionJob *job, Query query, const Partial *re
     }
 }
 
-/* Writes `size` columns of STRIP tokens, from `first` on, as (column, token). */
-static void transpose_tokens(half *restrict strip, const half *const tokens[STRIP], int first,
-                             int size) {
-    const half *from[STRIP];
-    UNROLLED_FOR (int t = 0; t < STRIP; t++) from[t] = tokens[t] + first;
-    for (size_t d = 0; d < (size_t)size; d++)
-        UNROLLED_FOR (int t = 0; t < STRIP; t++) strip[d * STRIP + t] = from[t][d];
-}
-
 /* ---- The items ---- */
 
-/* One tile under one KV head. */
+/* One tile under one KV head, and those of its spans that one thread takes. */
 typedef struct {
     const AttentionJob *job;
     QueryTile tile;
-    int kv_head, thread;
-    RowInfo last_row;
-    Rows results; /* a Partial for each query, into which each span is merged */
+    int kv_head;
+    int start, end; /* the positions at which the first span starts and the last ends */
+    RowInfo first_row, last_row;
 } AttentionItem;
+
+static AttentionItem item_at(const AttentionJob *job, int index) {
+    const Attention *a = job->attention;
+    TilePart part = job->scratch.parts[index % job->num_parts];
+    QueryTile tile = job->scratch.tiles[part.tile];
+    int start = (tile.first_span + part.index) * a->span;
+    return (AttentionItem){
+        job,
+        tile,
+        index / job->num_parts,
+        start,
+        start + (tile.partials >= 0 ? 1 : tile.spans) * a->span,
+        job->row_info[query_at(a, 0, tile.first).row],
+        job->row_info[query_at(a, 0, tile.first + tile.count - 1).row],
+    };
+}
 
 INLINE Partial *partial_at(Rows rows, int row) { return (Partial *)row_at(rows, row); }
 
@@ -194,98 +87,119 @@ INLINE Rows shared_partials(const AttentionJob *job, QueryTile tile, int kv_head
 static Span span_at(const AttentionItem *item, int start) {
     const Attention *a = item->job->attention;
     const int32_t *pages = pages_of(item->job->pages, item->last_row.sequence) + start / STRIP;
-    int last_page = (last_visible(a, item->last_row) - start) / STRIP;
-    return (Span){a->cache, item->kv_head, a->head_dim, a->value_dim, pages, last_page};
+    int first = max(first_visible(item->first_row.position, a->window) - start, 0);
+    int last = min(last_visible(a, item->last_row) - start, a->span - 1);
+    return (Span){a->cache, item->kv_head, pages, first / STRIP, last / STRIP};
 }
 
 /* Copies the span at `start` into the thread's strips. */
-static Span copy_span(const AttentionItem *item, const Span *source, int start) {
+static Span copy_span(const AttentionItem *item, int start, int thread) {
     static const int32_t in_order[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     _Static_assert(sizeof in_order == SPAN / STRIP * sizeof(int32_t), "an entry for each page");
     const AttentionJob *job = item->job;
     const Attention *a = job->attention;
+    KVCache cache = a->cache;
     const int32_t *pages = pages_of(job->pages, item->last_row.sequence), *chosen = NULL;
     if (is_sparse(&a->indexer, item->last_row))
         chosen = chosen_blocks(job, query_at(a, 0, item->tile.first).row);
     int last = min(last_visible(a, item->last_row), start + SPAN - 1);
-    int block_size = a->indexer.block_size, token_size = a->cache.token_size;
-    Span copy = {job->scratch.strips,
-                 item->thread,
-                 a->head_dim,
-                 a->value_dim,
-                 in_order,
-                 .last_page = (last - start) / STRIP,
-                 .source = chosen ? NULL : source};
+    int block_size = a->indexer.block_size;
+    Span copy = {job->scratch.strips, thread, in_order, 0, (last - start) / STRIP};
     for (int p = 0; p <= copy.last_page; p++) {
-        const half *tokens[STRIP];
+        char *keys = page_of(&copy, p);
+        const char *tokens[STRIP];
         for (int t = 0; t < STRIP; t++) {
             int at = min(start + p * STRIP + t, last);
             if (chosen) at = chosen[at / block_size] * block_size + at % block_size;
-            tokens[t] =
-                page_at(a->cache, item->kv_head, pages[at / STRIP]) + at % STRIP * token_size;
+            char *page = page_at(cache, item->kv_head, pages[at / STRIP]);
+            tokens[t] = token_at(cache, page, at % STRIP);
+            scales_of(copy.cache, keys)[t] = scales_of(cache, page)[at % STRIP];
         }
-        half *keys = page_at(copy.cache, item->thread, p), *values = keys + copy.head_dim * STRIP;
-        for (int t = 0; t < STRIP; t++)
-            for (int d = 0; d < copy.value_dim; d += STRIP)
-                memcpy(values + (d + t) * STRIP, tokens[t] + d, STRIP * sizeof(half));
-        transpose_tokens(keys, tokens, token_size - copy.head_dim, copy.head_dim);
+        char *values = keys + a->head_dim * STRIP * kv_type_size(cache.type);
+        WITH_INTEGER_TYPE(cache.type, put_values, values, tokens, a->value_dim);
+        WITH_INTEGER_TYPE(cache.type, put_keys, keys, tokens, cache.token_size - a->head_dim,
+                          a->head_dim);
     }
     return copy;
 }
 
-/* Adds the span at `start` to the results of `count` of the item's queries, from its `first` on. */
-static void attend_to_span(const AttentionItem *item, const Span *span, int start, int first,
-                           int count) {
+/* Fetches the span that follows the one at `start`, in the time that `tiles` take for this one. */
+static Prefetcher prefetcher_for(const AttentionItem *item, int index, int start, int tiles) {
     const AttentionJob *job = item->job;
     const Attention *a = job->attention;
-    Rows spare = own_partials(job, item->thread, MAX_TILE_QUERIES);
-    Queries tile = {.first = INT32_MAX, .last = -1};
+    Prefetcher p = {.span.last_page = -1};
+    bool is_last = start + a->span == item->end;
+    if (is_last && (!job->has_long_shares || index + 1 == job->num_parts * a->kv_heads)) return p;
+    AttentionItem next = is_last ? item_at(job, index + 1) : *item;
+    if (is_sparse(&a->indexer, next.last_row)) return p;
+    p.span = span_at(&next, is_last ? next.start : start + a->span);
+    int blocks = tiles * (a->head_dim + a->value_dim) / STRIP; /* of products, for each page */
+    p.step = ceil_div((int)page_bytes(a->cache), blocks);
+    return p;
+}
+
+/* What an item needs of each of its queries, for every span. */
+typedef struct {
+    Query query;
+    int first, last; /* the positions that it sees */
+    Partial *result; /* into which each span is merged */
+} QueryState;
+
+/* Adds the span at `start` to the results of `count` queries. */
+static void attend_to_span(const AttentionJob *job, int thread, const QueryState *states, int count,
+                           const Span *span, int start, Prefetcher *prefetcher) {
+    const Attention *a = job->attention;
+    Rows spare = own_partials(job, thread, MAX_TILE_QUERIES);
+    Queries tile;
+    tile.first = INT32_MAX, tile.last = -1;
     for (int r = 0; r < count; r++) {
-        Query query = query_at(a, item->kv_head, item->tile.first + first + r);
-        RowInfo info = job->row_info[query.row];
-        Partial *so_far = partial_at(item->results, first + r);
-        tile.firsts[r] = max(first_visible(info.position, a->window) - start, 0);
-        tile.lasts[r] = min(last_visible(a, info) - start, a->span - 1);
-        tile.queries[r] = row_at(job->q, query.row) + query.head * a->head_dim;
-        tile.scores[r] = row_at(job->scratch.scores, item->thread * MAX_TILE_ROWS + r);
-        tile.results[r] = so_far->total == 0 ? so_far : partial_at(spare, r);
+        QueryState state = states[r];
+        tile.firsts[r] = max(state.first - start, 0);
+        tile.lasts[r] = min(state.last - start, a->span - 1);
+        tile.queries[r] = row_at(job->q, state.query.row) + state.query.head * a->head_dim;
+        tile.scores[r] = row_at(job->scratch.scores, thread * MAX_TILE_ROWS + r);
+        tile.results[r] = state.result->total == 0 ? state.result : partial_at(spare, r);
         tile.first = min(tile.first, tile.firsts[r]);
         tile.last = max(tile.last, tile.lasts[r]);
     }
     if (tile.first > tile.last) return;
 
-    WITH_CONSTANT_ROWS(count, score, &tile, span);
-    softmax(count, &tile, a->scale);
-    WITH_CONSTANT_ROWS(count, sum_values, &tile, span);
-    for (int r = 0; r < count; r++) {
-        Partial *so_far = partial_at(item->results, first + r);
-        if (tile.results[r] != so_far) merge(so_far, tile.results[r], a);
-    }
+    score(count, &tile, span, a, prefetcher);
+    softmax(count, &tile, span, a);
+    sum_values(count, &tile, span, a, prefetcher);
+    for (int r = 0; r < count; r++)
+        if (tile.results[r] != states[r].result)
+            merge(states[r].result, tile.results[r], a->value_dim);
 }
 
 static void attend(const void *argument, int index, int thread) {
     const AttentionJob *job = argument;
     const Attention *a = job->attention;
-    TilePart part = job->scratch.parts[index % job->num_parts];
-    QueryTile tile = job->scratch.tiles[part.tile];
-    RowInfo last_row = job->row_info[query_at(a, 0, tile.first + tile.count - 1).row];
-    AttentionItem item = {job, tile, index / job->num_parts, thread, last_row};
-    bool is_shared = tile.partials >= 0;
-    item.results = is_shared ? shared_partials(job, tile, item.kv_head, part.index)
-                             : own_partials(job, thread, 0);
-    for (int q = 0; q < tile.count; q++) partial_at(item.results, q)->total = 0;
+    AttentionItem item = item_at(job, index);
+    QueryTile tile = item.tile;
+    Rows results = own_partials(job, thread, 0);
+    if (tile.partials >= 0)
+        results = shared_partials(job, tile, item.kv_head, item.start / a->span - tile.first_span);
+    QueryState states[MAX_TILE_QUERIES];
+    for (int q = 0; q < tile.count; q++) {
+        Query query = query_at(a, item.kv_head, tile.first + q);
+        RowInfo info = job->row_info[query.row];
+        states[q] = (QueryState){query, first_visible(info.position, a->window),
+                                 last_visible(a, info), partial_at(results, q)};
+        states[q].result->total = 0;
+    }
 
-    for (int s = part.index; s < (is_shared ? part.index + 1 : tile.spans); s++) {
-        int start = (tile.first_span + s) * a->span;
-        Span stored = span_at(&item, start);
-        Span span = a->cache.by_token ? copy_span(&item, &stored, start) : stored;
-        for (int q = 0, left = ceil_div(tile.count, TILE_ROWS), count; left; left--, q += count) {
+    int tiles = ceil_div(tile.count, TILE_ROWS);
+    for (int start = item.start; start < item.end; start += a->span) {
+        Span span = a->cache.by_token ? copy_span(&item, start, thread) : span_at(&item, start);
+        Prefetcher prefetcher = prefetcher_for(&item, index, start, tiles);
+        for (int q = 0, left = tiles, count; left; left--, q += count) {
             count = ceil_div(tile.count - q, left);
-            attend_to_span(&item, &span, start, q, count);
+            attend_to_span(job, thread, states + q, count, &span, start, &prefetcher);
         }
     }
-    for (int q = 0; !is_shared && q < tile.count; q++)
-        write_output(job, query_at(a, item.kv_head, tile.first + q), partial_at(item.results, q));
+    for (int q = 0; tile.partials < 0 && q < tile.count; q++)
+        write_output(job, states[q].query, states[q].result);
 }
 
 static void merge_spans(const void *argument, int index, int thread) {
@@ -297,7 +211,7 @@ static void merge_spans(const void *argument, int index, int thread) {
     for (int s = 1; s < tile.spans; s++) {
         Partial *next = partial_at(shared_partials(job, tile, kv_head, s), part.index);
         if (result->total == 0) result = next;
-        else merge(result, next, job->attention);
+        else merge(result, next, job->attention->value_dim);
     }
     write_output(job, query_at(job->attention, kv_head, tile.first + part.index), result);
 }

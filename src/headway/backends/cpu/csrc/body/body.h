@@ -7,6 +7,7 @@
  *   DOTS_I16                  whether store_i16 and dot_i16 exist
  *   DOTS_QUADS                whether dot_quad exists, or multiply_pair, dot_pair and widen_pairs
  *   multiply_add, larger, smaller, load_i8, load_f16, store_f16, look_up_bytes, look_up_quad
+ *   ATTENDS_IN_I16            only if dot_i16 and load_i8_pairs exist for attention
  *
  * dot_quad adds, in each 32-bit lane, the products of four unsigned weights with four signed
  * inputs. multiply_pair sums two such products in each 16-bit lane, dot_pair adds that, and

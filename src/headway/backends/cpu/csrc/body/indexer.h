@@ -1,36 +1,47 @@
 /* Sparse attention's indexer: a key for each block of positions, and each row's best blocks. */
 #pragma once
 
-#include "attention.h"
 #include "rope.h"
+#include "span.h"
 
 enum { INDEX_HEADS_AT_ONCE = TILE_ROWS < 4 ? TILE_ROWS : 4 };
 
-INLINE half *token_key(const Indexer *indexer, const int32_t *pages, int position) {
-    return page_at(indexer->cache, 0, pages[position / STRIP]) +
-           position % STRIP * indexer->head_dim;
+/* Where a key lies in the indexer's cache. */
+typedef struct {
+    char *values;
+    half *scale;
+} IndexKey;
+
+INLINE IndexKey index_key(const Indexer *indexer, const int32_t *pages, int position,
+                          bool of_block) {
+    char *page = page_at(indexer->cache, 0, pages[position / STRIP]);
+    int slot = position % STRIP / (of_block ? indexer->block_size : 1);
+    size_t key_bytes = (size_t)indexer->head_dim * kv_type_size(indexer->cache.type);
+    KVScales *scales = scales_of(indexer->cache, page) + slot;
+    return (IndexKey){page + (of_block * STRIP + slot) * key_bytes,
+                      of_block ? &scales->value : &scales->key};
 }
 
-INLINE half *block_key(const Indexer *indexer, const int32_t *pages, int block) {
-    int position = block * indexer->block_size;
-    return page_at(indexer->cache, 0, pages[position / STRIP]) +
-           (STRIP + position % STRIP / indexer->block_size) * indexer->head_dim;
+static void cache_index_key(const Indexer *indexer, IndexKey to, const float *key) {
+    *to.scale = quantise_for_cache(indexer->cache, to.values, key, indexer->head_dim);
 }
 
 /* It reads the tokens' keys from the cache, so it rounds alike wherever a step ends. */
 static void cache_block_key(const Attention *a, const int32_t *pages, int block) {
     const Indexer *indexer = &a->indexer;
     int first = block * indexer->block_size;
-    float key[MAX_HEAD_DIM], rotation[MAX_HEAD_DIM];
-    for (int d = 0; d < indexer->head_dim; d += LANES) {
-        vec sum = splat(0);
-        for (int t = 0; t < indexer->block_size; t++)
-            sum += load_f16(token_key(indexer, pages, first + t) + d);
-        store(key + d, sum / (float)indexer->block_size);
+    float key[MAX_HEAD_DIM] = {0}, rotation[MAX_HEAD_DIM];
+    for (int t = 0; t < indexer->block_size; t++) {
+        IndexKey token = index_key(indexer, pages, first + t, false);
+        float scale = scale_from(*token.scale) / (float)indexer->block_size;
+        for (int d = 0; d < indexer->head_dim; d++)
+            key[d] += scale * (indexer->cache.type == KV_I8 ? ((int8_t *)token.values)[d]
+                                                            : ((int16_t *)token.values)[d]);
     }
+    hadamard(key, indexer->head_dim, indexer->cache);
     fill_rotation(rotation, a->rope, first);
     normalise_and_rotate(key, indexer->head_dim, indexer->k_norm, a->rope, rotation);
-    cache_columns(block_key(indexer, pages, block), key, indexer->head_dim);
+    cache_index_key(indexer, index_key(indexer, pages, first, true), key);
 }
 
 /* The last row of a block in this batch caches all of them, so no item waits for another. */
@@ -45,38 +56,49 @@ static void cache_index_keys(const void *argument, int item, int thread) {
         const int32_t *pages = pages_of(job->pages, info.sequence);
         for (int r = max(0, row - earlier); r <= row; r++)
             if (job->row_info[r].sequence == info.sequence)
-                cache_columns(token_key(indexer, pages, job->row_info[r].position),
-                              row_at(job->index_k, r), indexer->head_dim);
+                cache_index_key(indexer,
+                                index_key(indexer, pages, job->row_info[r].position, false),
+                                row_at(job->index_k, r));
         if (is_complete)
             cache_block_key(job->attention, pages, info.position / indexer->block_size);
     }
 }
 
 /* Scores TILE_STRIPS strips of blocks from the `first` on, repeating the `last` past it. */
-static void score_blocks(float *scores, const Indexer *indexer, const float *q,
+INLINE void score_blocks(KVType type, float *scores, const Indexer *indexer, const float *q,
                          const int32_t *pages, int first, int last) {
-    _Alignas(64) half strips[TILE_STRIPS][MAX_HEAD_DIM * STRIP];
-    Strips keys = page_strips(0);
+    int head_dim = indexer->head_dim;
+    _Alignas(64) char strips[TILE_STRIPS][MAX_HEAD_DIM * STRIP * sizeof(int16_t)];
+    float key_scales[TILE_STRIPS * STRIP];
     for (int s = 0; s < TILE_STRIPS; s++) {
-        const half *blocks[STRIP];
-        for (int b = 0; b < STRIP; b++)
-            blocks[b] = block_key(indexer, pages, min(first + s * STRIP + b, last));
-        transpose_tokens(strips[s], blocks, 0, indexer->head_dim);
-        keys.at[s] = (const char *)strips[s];
+        const char *keys[STRIP];
+        for (int b = 0; b < STRIP; b++) {
+            int position = min(first + s * STRIP + b, last) * indexer->block_size;
+            IndexKey key = index_key(indexer, pages, position, true);
+            keys[b] = key.values;
+            key_scales[s * STRIP + b] = scale_from(*key.scale);
+        }
+        put_keys(type, strips[s], keys, 0, head_dim);
     }
     vec totals[TILE_STRIPS * STRIP_VECS] = {0};
     for (int head = 0; head < indexer->heads; head += INDEX_HEADS_AT_ONCE) {
         const float *queries[INDEX_HEADS_AT_ONCE];
         UNROLLED_FOR (int r = 0; r < INDEX_HEADS_AT_ONCE; r++)
-            queries[r] = q + min(head + r, indexer->heads - 1) * indexer->head_dim;
-        Sums sums;
-        clear(&sums, INDEX_HEADS_AT_ONCE, TILE_STRIPS);
-        accumulate(&sums, INDEX_HEADS_AT_ONCE, TILE_STRIPS, F16, queries, keys,
-                   (size_t)indexer->head_dim / GROUP * GROUP);
+            queries[r] = q + min(head + r, indexer->heads - 1) * head_dim;
+        StripSums sums;
+        clear_sums(&sums, INDEX_HEADS_AT_ONCE, TILE_STRIPS);
+        for (size_t d = 0; d < (size_t)head_dim; d += STRIP) {
+            const char *blocks[TILE_STRIPS];
+            UNROLLED_FOR (int s = 0; s < TILE_STRIPS; s++)
+                blocks[s] = strips[s] + d * STRIP * kv_type_size(type);
+            multiply_block(&sums, type, INDEX_HEADS_AT_ONCE, TILE_STRIPS, queries, d, blocks);
+        }
         UNROLLED_FOR (int r = 0; r < INDEX_HEADS_AT_ONCE; r++)
-            UNROLLED_FOR (int j = 0; j < TILE_STRIPS * STRIP_VECS; j++)
-                if (head + r < indexer->heads)
-                    totals[j] += keep(sums.v[r][j] > splat(0), sums.v[r][j]);
+            UNROLLED_FOR (int j = 0; j < TILE_STRIPS * STRIP_VECS; j++) {
+                vec score = sum_as_floats(type, sums.v[r][j]) * load(key_scales + j * LANES) *
+                            query_scale(queries[r], head_dim, type);
+                if (head + r < indexer->heads) totals[j] += keep(score > splat(0), score);
+            }
     }
     memcpy(scores + first, totals, sizeof totals);
 }
@@ -113,13 +135,16 @@ static void choose_blocks(const void *argument, int row, int thread) {
 
     float *q = row_at(job->index_q, row), rotation[MAX_HEAD_DIM];
     fill_rotation(rotation, a->rope, info.position);
-    for (int h = 0; h < indexer->heads; h++)
-        normalise_and_rotate(q + h * indexer->head_dim, indexer->head_dim, indexer->q_norm, a->rope,
-                             rotation);
+    for (int h = 0; h < indexer->heads; h++) {
+        float *head = q + h * indexer->head_dim;
+        normalise_and_rotate(head, indexer->head_dim, indexer->q_norm, a->rope, rotation);
+        prepare_query(head, indexer->head_dim, indexer->cache);
+    }
     float *scores = row_at(job->scratch.block_scores, thread);
     int complete = (info.position + 1) / indexer->block_size;
     for (int block = 0; block < complete; block += TILE_STRIPS * STRIP)
-        score_blocks(scores, indexer, q, pages_of(job->pages, info.sequence), block, complete - 1);
+        WITH_INTEGER_TYPE(indexer->cache.type, score_blocks, scores, indexer, q,
+                          pages_of(job->pages, info.sequence), block, complete - 1);
     int32_t *chosen = chosen_blocks(job, row);
     choose_largest(chosen, indexer->top_k, scores, complete);
     chosen[indexer->top_k] = complete;

@@ -1,6 +1,8 @@
 /* The first phase of attention: norms of heads, RoPE, and the writes to the KV cache. */
 #pragma once
 
+#include "kv_cache.h"
+
 /* `out` may be `x`. Returns the result, which is `x` if there is no norm. */
 static float *normalise_head(float *out, float *x, Norm norm, int head_dim) {
     if (norm.kind == NO_NORM) return x;
@@ -29,38 +31,6 @@ static void normalise_and_rotate(float *restrict x, int head_dim, Norm norm, Rop
     }
 }
 
-/* Clamps NaN too. Attention multiplies the values that a row may not see by zero, so NaN from a
- * later row, such as a draft that will be rejected, would otherwise reach the rows before it. */
-INLINE void store_clamped_f16(half *to, vec v) {
-    const vec top = splat(65504.0f);
-    store_f16(to, larger(choose(v < top, v, top), -top));
-}
-
-static void cache_columns(half *to, const float *x, int size) {
-    for (int d = 0; d < size; d += LANES) store_clamped_f16(to + d, load(x + d));
-}
-
-static void cache_key(const Attention *a, half *page, int slot, const float *key) {
-    if (a->cache.by_token) {
-        cache_columns(page + (slot + 1) * a->cache.token_size - a->head_dim, key, a->head_dim);
-        return;
-    }
-    for (int d = 0, head_dim = a->head_dim; d < head_dim; d += LANES) {
-        half lanes[LANES];
-        store_clamped_f16(lanes, load(key + d));
-        UNROLLED_FOR (int i = 0; i < LANES; i++) page[(d + i) * STRIP + slot] = lanes[i];
-    }
-}
-
-static void cache_value(const Attention *a, half *page, int slot, const float *value) {
-    if (a->cache.by_token) {
-        cache_columns(page + slot * a->cache.token_size, value, a->value_dim);
-        return;
-    }
-    for (int d = 0; d < a->value_dim; d += STRIP)
-        cache_columns(page + (a->head_dim + d + slot) * STRIP, value + d, STRIP);
-}
-
 static void cache_row(const AttentionJob *job, int row) {
     const Attention *a = job->attention;
     RowInfo info = job->row_info[row];
@@ -68,7 +38,7 @@ static void cache_row(const AttentionJob *job, int row) {
     int slot = info.position % STRIP;
     float *k = row_at(job->k, row), *v = row_at(job->v, row), normed[MAX_HEAD_DIM];
     for (int h = 0; h < a->kv_heads; h++, k += a->head_dim, v += a->value_dim) {
-        half *to = page_at(a->cache, h, page);
+        char *to = page_at(a->cache, h, page);
         /* The value goes first, since it may be the key before its norm. */
         cache_value(a, to, slot, normalise_head(normed, v, a->v_norm, a->value_dim));
         normalise_and_rotate(k, a->head_dim, a->k_norm, a->rope, row_at(job->rotations, row));
@@ -82,8 +52,10 @@ static void rope_and_cache(const void *argument, int item, int thread) {
     for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job->rows); row++) {
         float *q = row_at(job->q, row), *rotation = row_at(job->rotations, row);
         if (!job->has_rotations) fill_rotation(rotation, a->rope, job->row_info[row].position);
-        for (int h = 0; h < a->heads; h++, q += a->head_dim)
+        for (int h = 0; h < a->heads; h++, q += a->head_dim) {
             normalise_and_rotate(q, a->head_dim, a->q_norm, a->rope, rotation);
+            prepare_query(q, a->head_dim, a->cache);
+        }
         if (job->k.data) cache_row(job, row);
     }
 }

@@ -55,3 +55,20 @@ INLINE float lane_max(vec v) {
     UNROLLED_FOR (int i = 1; i < LANES; i++) top = v[i] > top ? v[i] : top;
     return top;
 }
+
+INLINE ivec lane_indices(void) {
+    ivec indices;
+    UNROLLED_FOR (int i = 0; i < LANES; i++) indices[i] = i;
+    return indices;
+}
+
+/* Lane i gets lane i ^ step. */
+INLINE vec swap_lanes(vec v, int step) {
+#if defined(__clang__)
+    vec swapped;
+    UNROLLED_FOR (int i = 0; i < LANES; i++) swapped[i] = v[i ^ step];
+    return swapped;
+#else
+    return __builtin_shuffle(v, lane_indices() ^ step);
+#endif
+}

@@ -7,6 +7,7 @@
 #define NARROWS 0
 #define ROWS_AT_ONCE 2
 #define DOTS_I16 1
+#define ATTENDS_IN_I16 1
 #include "../body/vector.h"
 
 /* The tile needs all 16 registers. With an intrinsic, the compiler moves the sums and spills. */
@@ -20,6 +21,10 @@ INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
 INLINE vec load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 
 INLINE uvec load_i8(const void *from) { return (uvec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
+
+INLINE svec load_i8_pairs(const void *from) {
+    return (svec)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+}
 
 INLINE uvec look_up_bytes(const void *table, uvec indices) {
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128(table));
@@ -43,9 +48,13 @@ INLINE void store_i16(void *to, vec v) {
 /* Adds, in each lane, the product of its pair of inputs with its pair of weights. `sums` holds the
  * bits of integers. The two instructions do twice the work of an FMA, and use more of the ports. */
 INLINE vec dot_i16(vec inputs, vec weights, vec sums) {
+#if DOTS_QUADS
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(inputs), "x"(weights));
+#else
     vec products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
             : "+x"(sums), "=&x"(products)
             : "x"(inputs), "x"(weights));
+#endif
     return sums;
 }

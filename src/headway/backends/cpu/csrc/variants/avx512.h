@@ -4,6 +4,7 @@
 #define LANES 16
 #define TILE_ROWS 8
 #define TILE_STRIPS 2
+#define ATTENDS_IN_I16 1
 #define ROWS_AT_ONCE 4
 #include "../body/vector.h"
 
@@ -17,6 +18,22 @@ INLINE void store_f16(void *to, vec v) {
 }
 
 INLINE uvec load_i8(const void *from) { return (uvec)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+
+INLINE svec load_i8_pairs(const void *from) {
+    return (svec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
+}
+
+INLINE vec dot_i16(vec inputs, vec weights, vec sums) {
+#if DOTS_QUADS
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+#else
+    vec products;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sums), "=&v"(products)
+            : "v"(inputs), "v"(weights));
+#endif
+    return sums;
+}
 
 INLINE uvec look_up_bytes(const void *table, uvec indices) {
     __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128(table));
