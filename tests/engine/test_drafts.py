@@ -22,6 +22,7 @@ from headway.engine.speculation.speculator import Speculator
 from headway.llm import SamplingParams, StructuredOutputsParams
 from headway.scheduling.tokens.drafts import Draft
 from headway.scheduling.tokens.limits import SchedulerPolicy
+from headway.scheduling.tokens.masks import MaskPlanner
 from headway.scheduling.tokens.sequence import Status
 from headway.urgency import PriorityClass, Urgency
 from tests.drafting import draft_with
@@ -99,7 +100,7 @@ def models(tmp_path_factory, published):
         return Model(whole, [Kernels(folder, half, whole.capacity) for half in halves], inputs)
 
     with pytest.MonkeyPatch.context() as patch:  # so that masks keep up on a busy machine too
-        patch.setattr("headway.scheduling.tokens.masks.DRAFT_SHARE", 1000)
+        patch.setattr(MaskPlanner, "draft_seconds", lambda *_: 60)
         patch.setattr("headway.engine.grammars.pool._NICENESS", dict.fromkeys(PriorityClass, 0))
         yield model
 

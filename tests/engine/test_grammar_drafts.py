@@ -13,6 +13,7 @@ from headway.engine.loading import load
 from headway.engine.options import EngineOptions
 from headway.llm import SamplingParams, StructuredOutputsParams
 from headway.scheduling.tokens.draft_lengths import DraftBounds
+from headway.scheduling.tokens.masks import MaskPlanner
 from headway.urgency import Urgency
 from tests.drafting import draft_with
 from tests.engine import templates
@@ -102,11 +103,10 @@ def test_a_guess_goes_on_where_it_fits_the_grammar_and_is_likely_enough(model):
     assert drafted("1", "-234-567", most=2) == "-2"
 
 
-def test_costly_masks_end_a_guess_and_later_requests_make_up_for_them(model):
+def test_costly_masks_end_a_guess(model):
     drafted = drafter_of(model, {"grammar": AMBIGUOUS})
     assert drafted("z", "z" * 9) == "z" * 9
     assert len(drafted("z" * 99, "z" * 99, seconds=0.0005)) == 1
-    assert drafted("z", "z" * 9, seconds=0.0005) == ""
 
 
 def reply_and_steps(model, request):
@@ -119,7 +119,7 @@ def reply_and_steps(model, request):
 
 @pytest.fixture
 def drafting(model, monkeypatch):
-    monkeypatch.setattr("headway.scheduling.tokens.masks.DRAFT_SHARE", 1000)
+    monkeypatch.setattr(MaskPlanner, "draft_seconds", lambda *_: 60)
     monkeypatch.setattr(model.core, "speculator", None)  # so that it is restored
     return model
 

@@ -7,6 +7,7 @@ import pytest
 
 from headway.backends.torch.device import open_device
 from headway.llm import LLM, SamplingParams, StructuredOutputsParams
+from headway.scheduling.tokens.masks import MaskPlanner
 from headway.scheduling.tokens.sequence import Status
 from tests.backends.torch.driver import needs_gpu, random_tokens
 from tests.drafting import draft_with
@@ -87,7 +88,7 @@ def test_drafts_change_no_token_and_save_steps(load):
     with llm.engine._driver.exclusive() as core:
         assert not core.speculator, "on a GPU, drafts can change the rounding"
         draft_with(core, right_then_wrong)
-    with patch("headway.scheduling.tokens.masks.DRAFT_SHARE", 1000):
+    with patch.object(MaskPlanner, "draft_seconds", lambda *_: 60):
         drafted = llm.generate(prompt, params)[0].outputs[0]
     assert drafted.token_ids == plain.token_ids
     assert drafted.cumulative_logprob == pytest.approx(plain.cumulative_logprob, abs=1e-3)

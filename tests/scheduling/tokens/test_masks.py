@@ -1,3 +1,5 @@
+import pytest
+
 from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.scheduling.tokens.masks import MESSAGE_SECONDS, MaskDemand, MaskPlanner, MaskRole
 from headway.urgency import PriorityClass
@@ -45,6 +47,18 @@ def test_worse_classes_masks_keep_within_the_guard_until_they_lead():
             spent += 0.01 + MESSAGE_SECONDS
     assert 0.045 < spent / 10 < 0.052
     assert len(masks.plan(demands, BULK, now)) == 2
+
+
+@pytest.mark.parametrize(("accepted", "least", "most"), [(0, 0.09, 0.11), (4, 1, 1)])
+def test_drafts_that_are_not_accepted_get_few_masks(accepted, least, most):
+    masks, demand, asked = planner(), MaskDemand(NORMAL, "a", role=MaskRole.QUICK), []
+    for _ in range(1000):
+        asked.append(seconds := masks.draft_seconds(demand, [demand], accepted))
+        masks.drafted(demand, 10 if seconds else 0, seconds)
+    assert max(asked) == 0.002
+    assert least <= sum(map(bool, asked)) / 1000 <= most
+    demand.role = MaskRole.SLOW
+    assert masks.draft_seconds(demand, [demand], accepted) == 0
 
 
 def test_a_sequence_that_awaits_its_mask_sits_out_and_keeps_worse_work_waiting():

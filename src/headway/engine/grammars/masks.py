@@ -48,7 +48,14 @@ class _Group(MaskDemand):
     waiting: dict[int, "_Reply"] = field(default_factory=dict)  # replies that lack a mask
     losses: int = 0  # workers lost since its last mask
     is_drafting: bool = False  # whether its worker's last request asked for drafts
-    may_draft: bool = True
+    may_draft: bool = True  # until a worker passes a limit while it drafts
+
+    def guesses(self) -> dict[int, Guess]:
+        return {
+            key: Guess(reply.sequence.drafts, reply.sequence.draft_chances, reply.bounds)
+            for key, reply in self.waiting.items()
+            if reply.bounds.most
+        }
 
 
 @dataclass(slots=True, eq=False)
@@ -145,16 +152,15 @@ class MaskCollector:
             except HeadwayError as error:
                 self._fail(group, error)
                 continue
-            tokens, guesses = {}, {}
-            seconds = self.planner.draft_seconds(group, self.busy) if group.may_draft else 0
+            tokens = {}
             for key, reply in group.waiting.items():
-                sequence = reply.sequence
-                tokens[key] = sequence.tokens[sequence.prompt_len + reply.sent :]
+                tokens[key] = reply.sequence.tokens[reply.sequence.prompt_len + reply.sent :]
                 reply.sent += len(tokens[key])
-                if seconds and reply.bounds.most:
-                    guesses[key] = Guess(sequence.drafts, sequence.draft_chances, reply.bounds)
+            accepted = sum(len(each) - 1 for each in tokens.values() if each)
+            draft_seconds = self.planner.draft_seconds(group, self.busy, accepted)
+            guesses = group.guesses() if draft_seconds and group.may_draft else {}
             group.is_drafting = bool(guesses) and group.worker.has_compiled
-            group.worker.ask(tokens, RESPONSE_SECONDS[group.role], guesses, seconds)
+            group.worker.ask(tokens, RESPONSE_SECONDS[group.role], guesses, draft_seconds)
         return [group for group in started if group.role is MaskRole.QUICK]
 
     def _read(self, best: PriorityClass, seconds: float) -> None:
@@ -184,6 +190,8 @@ class MaskCollector:
 
     def _take(self, group: _Group, response: MaskResponse, best: PriorityClass) -> None:
         self.planner.answered(group, response.seconds, best, time.monotonic())
+        drafts = sum(len(mask.drafts) for mask in response.masks.values())
+        self.planner.drafted(group, drafts, response.draft_seconds)
         for key, mask in response.masks.items():
             if reply := group.waiting.pop(key, None):
                 error = mask.problem and cannot_follow(group.matcher.field, mask.problem)

@@ -62,7 +62,7 @@ class MaskRequest(NamedTuple):
     seconds: float
     """After this long the worker answers with what it has, and keeps the other tokens."""
     draft_seconds: float
-    """The time that drafts may add, on average. They start once every reply has its own mask."""
+    """Once every reply has its own mask, the worker goes on starting drafts' for this long."""
     compile: CompileRequest | None
     """In a worker's first request."""
 
@@ -102,9 +102,10 @@ class MaskResponse(NamedTuple):
     masks: Mapping[int, GrammarMask]
     """By a reply's key."""
     seconds: float
-    """Without the time of the drafts."""
+    """Without `draft_seconds`."""
     memory: int
     """The most bytes that the worker has added to those that it began with."""
+    draft_seconds: float = 0.0
 
 
 WorkerMessage = MaskResponse | InvalidRequest | Signals

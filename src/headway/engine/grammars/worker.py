@@ -234,8 +234,9 @@ def serve(connection: socket.socket, compiler: GrammarCompiler, address_space: i
         try:
             masks = matchers.answer(request)
             seconds = time.process_time() - began
-            matchers.add_drafts(masks, request)
-            message: WorkerMessage = MaskResponse(masks, seconds, _peak_memory() - inherited)
+            draft_seconds = matchers.add_drafts(masks, request) if request.guesses else 0
+            memory = _peak_memory() - inherited
+            message: WorkerMessage = MaskResponse(masks, seconds, memory, draft_seconds)
         except InvalidRequest as error:
             message = error
         except MemoryError:
@@ -255,7 +256,6 @@ class _Matchers:
         self._mask_seconds: float
         self._matchers = defaultdict[int, Matcher](lambda: self._start.deep_copy())
         self._unread: dict[int, deque[int]] = {}  # the tokens of replies owed a mask, in turn
-        self._overrun = 0.0  # the seconds that drafts have taken beyond their limits
 
     def answer(self, request: MaskRequest) -> dict[int, GrammarMask]:
         masks: dict[int, GrammarMask] = {}
@@ -280,22 +280,21 @@ class _Matchers:
                 break
         return masks
 
-    def add_drafts(self, masks: dict[int, GrammarMask], request: MaskRequest) -> None:
-        """The replies take turns, a draft at a time. No mask can be cut short, so later requests
-        make up for the time by which one overruns."""
-        stop_at = time.thread_time() + request.draft_seconds - self._overrun
+    def add_drafts(self, masks: dict[int, GrammarMask], request: MaskRequest) -> float:
+        """The replies take turns, a draft at a time. Returns the seconds that they took."""
+        began = time.thread_time()  # while a limit is set, the process's clock moves only by ticks
         turns = deque[tuple[Iterator[MaskedDraft], list[MaskedDraft]]]()
         for key, guess in request.guesses.items():
             if (mask := masks.get(key)) and not (mask.is_complete or mask.problem):
                 masks[key] = mask._replace(drafts=(found := list[MaskedDraft]()))
                 turns.append((self._drafts(self._matchers[key], mask.allowed, guess), found))
         _limit_cpu_time(self._mask_seconds)
-        while turns and time.thread_time() < stop_at:
+        while turns and time.thread_time() < began + request.draft_seconds:
             drafts, found = turn = turns.popleft()
             if draft := next(drafts, None):
                 found.append(draft)
                 turns.append(turn)
-        self._overrun = max(0, time.thread_time() - stop_at)
+        return time.thread_time() - began
 
     def _drafts(self, matcher: Matcher, allowed: bytes, guess: Guess) -> Iterator[MaskedDraft]:
         """Follows the guess until the grammar forbids a token of it, or forces a likelier one."""

@@ -15,6 +15,10 @@ WAIT_SECONDS = 0.002, 0.02
 """A step waits for masks for this share of the last step's time, within these bounds."""
 DRAFT_SHARE = 0.2
 """Of that wait: the time that the masks after drafts may add, for all grammars together."""
+WASTE_SHARE = 0.02
+"""Of that wait: what they may add on average if no draft is accepted, as in a busy batch."""
+ACCEPTED_WORTH = 3
+"""An accepted draft pays for the masks of this many."""
 MESSAGE_SECONDS = 0.0001
 """What asking for masks costs the engine itself."""
 
@@ -40,6 +44,9 @@ class MaskDemand:
     """When it began to wait for its turn."""
     role: MaskRole | None = None
     """Set while masks are being computed."""
+    draft_credit: float = 0.0
+    """In seconds. It gets drafts only while this is positive."""
+    seconds_per_draft: float = 0.0
 
 
 D = TypeVar("D", bound=MaskDemand)
@@ -86,14 +93,23 @@ class MaskPlanner:
                 started.append(demand)
         return started
 
-    def draft_seconds(self, demand: D, demands: Collection[D]) -> float:
+    def draft_seconds(self, demand: D, demands: Collection[D], accepted: int) -> float:
         """How long the masks after its drafts may hold up the tokens of a demand that has started.
 
-        Only quick grammars get any: slow masks would overrun it, and worse work has no drafts.
+        Steps have `accepted` this many of its last drafts. Only quick grammars get any time: slow
+        masks would overrun it, and worse work has no drafts.
         """
         if demand.role is not MaskRole.QUICK:
             return 0
-        return DRAFT_SHARE * self.wait_seconds / len(demands)
+        wait = self.wait_seconds / len(demands)
+        earned = WASTE_SHARE * wait + ACCEPTED_WORTH * accepted * demand.seconds_per_draft
+        demand.draft_credit = min(demand.draft_credit + earned, DRAFT_SHARE * wait)
+        return DRAFT_SHARE * wait if demand.draft_credit > 0 else 0
+
+    def drafted(self, demand: MaskDemand, drafts: int, seconds: float) -> None:
+        demand.draft_credit -= seconds
+        if drafts:
+            demand.seconds_per_draft = seconds / drafts
 
     def answered(self, demand: MaskDemand, seconds: float, best: PriorityClass, now: float) -> None:
         demand.role, demand.seconds, demand.since = None, seconds, now
