@@ -109,10 +109,11 @@ class DraftModel:
         self._run(chunks, [[] for _ in chunks])
 
     def seconds(self, drafts: Mapping[Sequence, Draft]) -> float:
-        """Without what the sequences lag by, which `catch_up` weighs."""
-        context = sum(len(sequence.tokens) for sequence in drafts)
-        count = len(drafts)
-        return self._cost.predict(StepShape(count, count, context, context, count))
+        """A first pass has about two rows for each sequence. `catch_up` weighs any longer lag."""
+        shape = StepShape()
+        for sequence, draft in drafts.items():
+            shape = shape.plus(len(sequence.tokens), 1 if draft.tokens else 2, 1)
+        return self._cost.predict(shape)
 
     def extend(self, drafts: Mapping[Sequence, Draft]) -> None:
         sequences = [s for s in islice(drafts, MAX_SEQUENCES) if self._reserve(s, drafts[s])]
