@@ -44,9 +44,10 @@ class SafetensorsFiles:
         """Follows transformers where config.json ties the two.
 
         Either table serves as both if it is stored alone. Two that differ are not tied, because a
-        fine-tune often trains the head and leaves the config as it was.
+        fine-tune often trains the head and leaves the config as it was. A stage that needs neither
+        downloads neither.
         """
-        if not self._config.tie_word_embeddings:
+        if not (self._config.tie_word_embeddings and (stage.embedding or stage.head)):
             return embedding, head
         stored = self._list((embedding, head))
         if head in stored and embedding not in stored:

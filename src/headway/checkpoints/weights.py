@@ -65,7 +65,7 @@ class Weights:
             layout.locate_layer(index, layer, width) for index, layer in enumerate(model.layers)
         ]
         self._layers = self._model_layers[layers.start : layers.stop]
-        if model.head and (self.stage.embedding or self.stage.head):
+        if model.head:
             self._tie_embeddings()
 
         own_ends = [block for part, block in self._ends.items() if getattr(self.stage, part)]

@@ -179,6 +179,7 @@ def test_a_stage_has_its_own_layers_and_a_tied_head(llama, path):
     whole, last = Checkpoint.open(path).weights, stage.weights
     assert whole.head() is None
     assert stage.spec.embedding is None
+    assert len(Checkpoint.open(path, range(1, 3)).spec.layers) == 2
     np.testing.assert_array_equal(last.head(), whole.embedding()["tokens.weight"])
     np.testing.assert_array_equal(last.layer(0)["ffn.up.weight"], whole.layer(3)["ffn.up.weight"])
     assert last.nbytes == last.layer_nbytes[3] + last.head_nbytes
