@@ -214,7 +214,9 @@ def test_an_engine_accepts_what_a_model_drafts_for_itself_after_the_first_token(
 def test_the_target_may_have_a_few_tokens_that_the_draft_model_lacks(tmp_path, drafted, caplog):
     target = write_checkpoint(tmp_path / "target", vocab_size=NUM_TOKENS + 128)
     add_tokens(target, ["<a>", "<b>"])
-    draft = write_checkpoint(tmp_path / "draft", vocab_size=NUM_TOKENS)
+    draft = write_checkpoint(
+        tmp_path / "draft", vocab_size=NUM_TOKENS, hidden_size=48
+    )  # no padding
     params, prompt = replace(PARAMS, logit_bias={NUM_TOKENS + 1: 3}), [5, NUM_TOKENS, 6]
     expected = replies(load(target, INT8), prompt, params)
     assert replies(with_draft_model(target, draft), prompt, params) == expected

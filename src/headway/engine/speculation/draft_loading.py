@@ -63,10 +63,8 @@ def load_draft_model(
     )
     if options.kv_cache_memory is None:
         left = int(CACHE_SHARE * (available_memory() - draft_memory(checkpoint, options)))
-        budget = default_budget(
-            cache_layout(checkpoint.spec.layers, options.kv_cache_dtype), left, wanted
-        )
-        wanted = replace(wanted, kv_cache_memory=budget)
+        layout = cache_layout(checkpoint.spec.layers, options.kv_cache_dtype)
+        wanted = replace(wanted, kv_cache_memory=default_budget(layout, left, wanted))
     backend = CpuBackend(checkpoint, wanted)
     max_len = min(wanted.max_model_len, backend.capacity.num_tokens)
     cost = calibrate(

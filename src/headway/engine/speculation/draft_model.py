@@ -90,16 +90,14 @@ class DraftModel:
                 self._probe(next(iter(sequences)).urgency)
             return
         lagging = [s for s in sequences if s in self._entries and not self.is_ready(s)]
-        chunks, shape = [], StepShape()
-        seconds = LONG_STEP * self._cost.predict(ONE_TOKEN)
+        chunks, shape, predict = [], StepShape(), self._cost.predict
+        seconds = LONG_STEP * predict(ONE_TOKEN)
         for sequence in sorted(lagging, key=lambda s: self._entries[s].sequence.remaining):
             if not (self._is_worth_catching_up(sequence, saving) and self._make_room(sequence)):
                 continue
             own = self._entries[sequence].sequence
             rows = min(own.remaining - 1, self._backend.capacity.max_step_rows - shape.rows)
-            while (
-                rows > MAX_LAG and self._cost.predict(shape.plus(own.computed, rows, 0)) > seconds
-            ):
+            while rows > MAX_LAG and predict(shape.plus(own.computed, rows, 0)) > seconds:
                 rows = rows * 3 // 4
             if rows > 0:
                 chunks.append(ScheduledChunk(own, own.computed, rows))
@@ -176,12 +174,11 @@ class DraftModel:
         if entry is None or len(sequence.tokens) + count > self._max_len:
             return False
         own, windows, slots = entry.sequence, self.cache.windows, self.cache.slots
-        if (
-            slots
-            and count == 1
-            and not (self._make_room(sequence) and slots.reserve_drafts(own, 1))
-        ):
-            return False
+        if slots and count == 1:
+            # The first pass may have made a snapshot of one slot, and the draft's rows need two.
+            has_slots = self._make_room(sequence) and slots.reserve_drafts(own, 1)
+            if not has_slots:
+                return False
         if windows:
             if windows.lacking(own, count) > windows.pool.available_to_drafts(own.urgency.priority):
                 return False
