@@ -1,6 +1,6 @@
 """Drafts by copying: where a sequence's last tokens have occurred before, what followed them."""
 
-from itertools import cycle, islice
+from itertools import cycle, islice, takewhile
 
 import numpy as np
 
@@ -8,20 +8,31 @@ from headway.engine.messages import Request
 from headway.scheduling.tokens.drafts import Draft
 from headway.scheduling.tokens.sequence import Sequence
 
-ORDERS = (1, 2, 4, 8)
+ORDERS = (1, 2, 4)
 """The lengths of the n-grams that are indexed."""
 INDEXED_AT_ONCE = 4096
 """The most tokens of a sequence to index between two steps, which takes a fraction of a ms."""
 LONG_MATCH = 6
 """After a match of this length, the reply is taken to be a copy of that passage, with edits."""
-EDIT_TOKENS = 24
+EDIT_TOKENS = 16
 """The most tokens that one edit is taken to add or to remove."""
-RESUME_BONUS = 3
+RESUME_BONUS = 2
 """A match just after the last edit counts as this many tokens longer."""
-CONFIDENCE = (0, 0.15, 0.35, 0.5, *[0.65] * 2, *[0.78] * 3, *[0.87] * 5, *[0.93] * 10, 0.965)
-"""That the next token matches too, by the length of the match so far."""
+CONFIDENCE = {
+    "prompt": {1: 0.15, 2: 0.5, 3: 0.65, 4: 0.78, 5: 0.87, 9: 0.93, 18: 0.965, 32: 0.985},
+    "reply": {1: 0.15, 2: 0.35, 3: 0.5, 6: 0.65, 12: 0.78, 16: 0.87, 24: 0.93, 32: 0.965},
+}
+"""That a match goes on for one more token, by where its source is and by the length that it has
+reached. A model copies long passages from its prompt, and from its reply mostly phrases."""
 
-_LONGEST = len(CONFIDENCE) - 1
+_LONGEST = 32
+_BY_LENGTH = {
+    source: [
+        max(c for n, c in {0: 0.0, **steps}.items() if n <= length)
+        for length in range(_LONGEST + 1)
+    ]
+    for source, steps in CONFIDENCE.items()
+}
 _MULTIPLIER, _WORD = 0x9E3779B1, 2**32 - 1
 _FEW_TOKENS = 16  # for which a loop is quicker than NumPy
 
@@ -39,9 +50,11 @@ class NgramDrafter:
         if not length:
             return None
         # A copy that reaches the sequence's end goes on with what it has copied.
-        tokens = list(islice(cycle(sequence.tokens[position : position + limit]), limit))
-        confidences = [*CONFIDENCE[length:], *[CONFIDENCE[-1]] * limit][:limit]
-        return Draft("ngram", tokens, confidences)
+        copied = islice(cycle(sequence.tokens[position : position + limit]), limit)
+        tokens = list(takewhile(lambda token: token not in request.stop_token_ids, copied))
+        source = "prompt" if position < sequence.prompt_len else "reply"
+        by_length = _BY_LENGTH[source]
+        return Draft(source, tokens, [*by_length[length:], *by_length[-1:] * limit][: len(tokens)])
 
     def forget(self, sequence: Sequence) -> None:
         self._matchers.pop(sequence, None)
@@ -60,10 +73,10 @@ class _Matcher:
     def match(self) -> tuple[int, int]:
         """The position of the token to guess next, and how many before it match. 0 if none do."""
         self._follow()
-        candidates = self._index.candidates()
+        self._index.update()
         if self._length < LONG_MATCH:
             scored = [(self._length, self._position), *self._after_edit()]
-            scored += [(self._matching(position), position) for position in candidates]
+            scored += [(self._matching(position), position) for position in self._index.lookup()]
             self._length, self._position = max(scored, key=lambda each: each[0])
         return self._position, self._length
 
@@ -100,7 +113,7 @@ class _Matcher:
 class _Index:
     """A hash table from each n-gram to the position after its latest occurrence.
 
-    It takes at most 128 bytes a token. An entry may be overwritten by that of another n-gram, so a
+    It takes at most 96 bytes a token. An entry may be overwritten by that of another n-gram, so a
     position is only a candidate.
     """
 
@@ -108,8 +121,12 @@ class _Index:
         self._tokens = tokens
         self._allocate()
 
-    def candidates(self) -> set[int]:
-        """Indexes new tokens, and looks up the last ones. 0 stands for no position."""
+    def lookup(self) -> list[int]:
+        """The positions for the n-grams that end the tokens, the longest first. 0 is none."""
+        return [self._entries[slot] for slot in reversed(self._slots(len(self._tokens)))]
+
+    def update(self) -> None:
+        """Indexes new tokens. A long prompt takes several calls."""
         end = len(self._tokens)
         if 2 * len(ORDERS) * end > len(self._table):
             self._allocate()
@@ -120,7 +137,6 @@ class _Index:
                 for slot in self._slots(position):
                     self._entries[slot] = position
             self._next = end
-        return {self._entries[slot] for slot in self._slots(end)}
 
     def _allocate(self) -> None:
         bits = (4 * len(ORDERS) * max(len(self._tokens), 256)).bit_length()
@@ -131,11 +147,11 @@ class _Index:
 
     def _slots(self, position: int) -> list[int]:
         """Those of the n-grams that end before a position."""
-        slots, hash = [], 0
+        slots, hashed = [], 0
         for order in range(1, min(position, ORDERS[-1]) + 1):
-            hash = (hash + self._tokens[position - order] + 1) * _MULTIPLIER & _WORD
+            hashed = (hashed + self._tokens[position - order] + 1) * _MULTIPLIER & _WORD
             if order in ORDERS:
-                slots.append(hash >> self._shift)
+                slots.append(hashed >> self._shift)
         return slots
 
     def _add_many(self, end: int) -> None:

@@ -11,7 +11,7 @@ LEVELS = (0.03, 0.08, 0.15, 0.25, 0.35, 0.5, 0.65, 0.78, 0.87, 0.93, 0.965, 0.98
 """A confidence is rounded to one of these. That is its chance until one has been measured."""
 UNSEEN_RATE = 0.75
 """The share of a source's tokens that is taken to be right until that has been measured."""
-PRIOR_TRIALS = 6
+PRIOR_TRIALS = 4
 """A prior counts as this many tokens."""
 ENGINE_MEMORY = 0.995
 SEQUENCE_MEMORY = 0.98
