@@ -90,10 +90,13 @@ class EngineCore:
         for output in () if is_idle else self._run():
             if step := self.scheduler.unfinished_steps.get(output.step_id):
                 self._apply(step, output)
-        if self._masks.busy:
+        undrafted = self.speculator.undrafted if self.speculator else ()
+        if any(sequence.awaits_mask for sequence in undrafted):
             self._draft_stepwise()  # first, so that the drafts get masks too
+        if self._masks.busy:
             self._collect_masks(is_idle=is_idle and not self._deltas)
-        if self._deltas and self._pipeline.is_remote:  # the stages work while these go out
+        # The stages can work while the deltas go out, but those do not wait for a draft model.
+        if self._deltas and self._pipeline.is_remote and not undrafted:
             self._start_steps()
         deltas, self._deltas = self._deltas, []
         return deltas
@@ -175,14 +178,9 @@ class EngineCore:
             for state, chunk, index in zip(states, step.chunks, step.indices, strict=True)
         ]
         self.scheduler.commit(step, output.seconds, now, output.was_paused)
-        if self.speculator and self.speculator.head:
-            self.speculator.head.stepped(output)
         if self.speculator:
-            stepped = zip(states, applied, step.indices, strict=True)
-            outputs = {
-                s.sequence: output.results[i] for s, d, i in stepped if d and not d[-1].is_last
-            }
-            self.speculator.stepped(step, outputs)
+            going_on = [bool(deltas) and not deltas[-1].is_last for deltas in applied]
+            self.speculator.stepped(step, output, going_on)
         for state, deltas, chunk in zip(states, applied, step.chunks, strict=True):
             sequence = state.sequence
             self.meter.stepped(chunk, deltas, output, now)

@@ -189,10 +189,10 @@ class FakePipeline:
 class FakeEngine:
     """An `EngineCore` on a `FakePipeline`, whose pools are checked around every step."""
 
-    def __init__(self, capacity, policy, backends, depth=1, tokenizer=None):
+    def __init__(self, capacity, policy, backends, depth=1, tokenizer=None, cost=None):
         self.pipeline = FakePipeline(capacity, backends, depth)
         self.pipeline.on_batch = self._check_batch
-        self.scheduler = TokenScheduler(capacity, policy, calibrated())
+        self.scheduler = TokenScheduler(capacity, policy, cost or calibrated())
         self.core = EngineCore(self.pipeline, self.scheduler, tokenizer or Letters())
         self.deltas = defaultdict(list)
         self.batches = []

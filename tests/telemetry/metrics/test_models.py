@@ -64,6 +64,17 @@ def test_a_split_model_counts_as_a_whole_one(tiny_model):
         assert Scrape(server.http)("replicas", state="ready") == 3
 
 
+@pytest.mark.parametrize("flag", ["--speculation=off", "--stages=2"])
+def test_drafts_are_counted(tiny_model, flag):
+    with serving_all(tiny_model, flag) as server:
+        reply = server.complete(**SHORT | {"max_tokens": 200, "logit_bias": {7: 100}})
+        assert reply_of(reply)["usage"]["completion_tokens"] == 200
+        scrape, names = Scrape(server.http), ("drafts", "accepted_tokens", "draft_tokens")
+        drafts, accepted, drafted = (scrape(f"spec_decode_num_{name}_total") for name in names)
+        assert accepted == drafted >= drafts
+        assert (drafts > 0) == (flag != "--speculation=off")
+
+
 def test_a_wait_for_a_slot_is_queueing_and_losing_one_is_a_preemption(server):
     grown = growth(server)
     with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}):

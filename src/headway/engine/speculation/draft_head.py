@@ -33,6 +33,8 @@ def ids_to_score(sequence: Sequence) -> int:
 class HeadDrafter:
     """Asks steps for drafts, and times the passes that make them."""
 
+    source = "head"
+
     def __init__(self, cache: KVCacheManager) -> None:
         self._cache = cache
         self._timings = deque[float](maxlen=5)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import compress
 
 from headway.backends.interface import DraftRequest, SequenceOutput
 from headway.engine.messages import Request
+from headway.engine.pipeline import StepOutput
 from headway.engine.speculation.draft_head import HeadDrafter
 from headway.engine.speculation.interface import Drafter, StepwiseDrafter
 from headway.scheduling.tokens.draft_lengths import MAX_PASSES, NO_DRAFTS, DraftBounds, Forecast
@@ -48,11 +50,12 @@ class Speculator:
         self.acceptance = Acceptance()
         self.stepwise = stepwise
         self.head = head
+        self.undrafted = set[Sequence]()
+        """The sequences that the next `draft_stepwise` will consider."""
         self._drafters = list(drafters)
         self._scheduler = scheduler
         self._num_tokens = num_tokens
         self._replies: dict[Sequence, _Reply] = {}
-        self._undrafted: dict[Sequence, None] = {}  # those that `stepwise` has yet to consider
 
     def add(self, request: Request, sequence: Sequence) -> None:
         self._replies[sequence] = _Reply(request, len(sequence.tokens))
@@ -61,7 +64,7 @@ class Speculator:
 
     def forget(self, sequence: Sequence) -> None:
         self._replies.pop(sequence, None)
-        self._undrafted.pop(sequence, None)
+        self.undrafted.discard(sequence)
         self.acceptance.forget(sequence)
         for drafter in self._drafters:
             drafter.forget(sequence)
@@ -71,24 +74,27 @@ class Speculator:
     def bounds(self, sequence: Sequence) -> DraftBounds:
         return self._replies[sequence].bounds
 
-    def stepped(self, step: ScheduledStep, outputs: dict[Sequence, SequenceOutput]) -> None:
-        """These sequences have new tokens, and go on. Asks the sources that cost nothing."""
-        best, bounds = self._scheduler.best_class, NO_DRAFTS
-        if step.priority_class is best:
-            batch = [sequence for sequence in outputs if sequence.urgency.priority_class is best]
-            bounds = self._scheduler.drafts.bounds(best, batch)
-        for sequence, output in outputs.items():
+    def stepped(self, step: ScheduledStep, output: StepOutput, going_on: Iterable[bool]) -> None:
+        """Scores the last drafts, and asks the sources that cost nothing for the next.
+
+        `going_on` says of each chunk whether it gave tokens to a reply that has not ended.
+        """
+        if self.head:
+            self.head.stepped(output)
+        chunks = compress(zip(step.chunks, step.indices, strict=True), going_on)
+        results = {chunk.sequence: output.results[index] for chunk, index in chunks}
+        for sequence in results:
+            self._score(sequence)
+        best = self._scheduler.best_class
+        batch = [sequence for sequence in results if sequence.urgency.priority_class is best]
+        most, least_share = self._scheduler.drafts.bounds(best, batch)
+        for sequence in batch if most else ():
             reply = self._replies[sequence]
-            for draft in reply.offers:
-                self.acceptance.record(sequence, draft, sequence.tokens[reply.position :])
-            reply.position, reply.offers = len(sequence.tokens), []
             # Under a grammar a draft needs masks, which are asked for only with the sequence's own.
-            lacks_masks = reply.request.matcher and not sequence.awaits_mask
-            is_wanted = sequence.urgency.priority_class is best and not lacks_masks
-            most = min(bounds.most, self._room_in_reply(sequence)) if is_wanted else 0
-            reply.bounds = DraftBounds(most, bounds.least_share)
-            if reply.bounds.most:
-                self._propose(sequence, reply, output)
+            has_masks = sequence.awaits_mask or not reply.request.matcher
+            if has_masks and (room := self._room_in_reply(sequence)):
+                reply.bounds = DraftBounds(min(most, room), least_share)
+                self._propose(sequence, reply, results[sequence])
 
     def adopt(self, sequence: Sequence, draft: Draft) -> None:
         """The draft replaces the sequence's own, whatever it promises."""
@@ -96,11 +102,11 @@ class Speculator:
 
     def draft_stepwise(self, is_interrupted: Callable[[], bool]) -> None:
         """Lets the source that takes time draft for the next step, while another pass pays."""
-        if not (self._undrafted and (drafter := self.stepwise)):
+        if not (self.undrafted and (drafter := self.stepwise)):
             return
         batch = self._scheduler.next_decodes()
-        weak = [s for s in batch if s in self._undrafted and sum(s.draft_chances) < STRONG]
-        self._undrafted.clear()
+        weak = [s for s in batch if s in self.undrafted and sum(s.draft_chances) < STRONG]
+        self.undrafted.clear()
         if not weak or is_interrupted():
             return
         drafts = {sequence: Draft(drafter.source) for sequence in weak}
@@ -112,17 +118,15 @@ class Speculator:
         for length in range(1, MAX_PASSES + 1):
             if not growing or is_interrupted():
                 break
-            seconds = drafter.seconds(growing)
-            if length > 1:
-                chances = {s: self._chances_if_extended(s, draft) for s, draft in growing.items()}
-                worthy = self._scheduler.drafts.worth_extending(batch, chances, spent, seconds)
-                growing = {sequence: growing[sequence] for sequence in worthy}
-            if growing:
-                drafter.extend(growing)
-            spent += seconds
+            spent += drafter.seconds(growing)
+            drafter.extend(growing)
             growing = {
-                s: d for s, d in growing.items() if len(d.tokens) == length < self.bounds(s).most
+                sequence: draft
+                for sequence, draft in growing.items()
+                if len(draft.tokens) == length < self.bounds(sequence).most
             }
+            if growing:
+                growing = self._worth_extending(batch, growing, spent, drafter.seconds(growing))
         for sequence, draft in drafts.items():
             self._offer(sequence, draft, must_beat=sum(sequence.draft_chances))
 
@@ -138,12 +142,17 @@ class Speculator:
             sequence: room
             for sequence, _, _, drafts in leaders
             if (room := self._room_in_reply(sequence) - len(drafts) - 1) > 0
-            and (self._replies[sequence].source == "head" or sum(sequence.draft_chances) < LASTING)
+            and (
+                self._replies[sequence].source == HeadDrafter.source
+                or sum(sequence.draft_chances) < LASTING
+            )
         }
         if not rooms:
             return []
         batch = [chunk.sequence for chunk in leaders]
-        count, least_chance, _ = self._forecast("head", batch, rooms, self.head.seconds_per_pass)
+        count, least_chance, _ = self._forecast(
+            HeadDrafter.source, batch, rooms, self.head.seconds_per_pass
+        )
         budgets = {sequence: (min(count, room), least_chance) for sequence, room in rooms.items()}
         return self.head.requests(step, budgets) if count else []
 
@@ -168,18 +177,24 @@ class Speculator:
         given = len(sequence.tokens) - sequence.prompt_len
         return max(0, self._replies[sequence].request.max_tokens - given - 1)
 
+    def _score(self, sequence: Sequence) -> None:
+        reply = self._replies[sequence]
+        for draft in reply.offers:
+            self.acceptance.record(sequence, draft, sequence.tokens[reply.position :])
+        reply.position, reply.offers, reply.bounds = len(sequence.tokens), [], NO_DRAFTS
+
     def _propose(self, sequence: Sequence, reply: _Reply, output: SequenceOutput) -> None:
         drafts = [
             each.propose(reply.request, sequence, reply.bounds.most) for each in self._drafters
         ]
         if output.drafts:
-            drafts.append(Draft("head", output.drafts, output.draft_probabilities))
+            drafts.append(Draft(HeadDrafter.source, output.drafts, output.draft_probabilities))
         for draft in filter(None, drafts):
             self._offer(sequence, draft, must_beat=sum(sequence.draft_chances))
-        # With stages or a grammar, a token goes out only after the drafts that follow it.
+        # Under a grammar, a token goes out only after the drafts that follow it.
         is_first_token = len(sequence.tokens) == sequence.prompt_len + 1
         if self.stepwise and not is_first_token:
-            self._undrafted[sequence] = None
+            self.undrafted.add(sequence)
 
     def _offer(self, sequence: Sequence, draft: Draft, must_beat: float) -> None:
         """Adopts the draft if it promises more than `must_beat` tokens."""
@@ -194,6 +209,15 @@ class Speculator:
             sequence.drafts, sequence.draft_chances = tuple(tokens[:count]), chances[:count]
             reply.source = draft.source
 
-    def _chances_if_extended(self, sequence: Sequence, draft: Draft) -> tuple[float, ...]:
-        chances = self.acceptance.chances(sequence, draft)
-        return *chances, chances[-1] * self.acceptance.rate(sequence, draft.source)
+    def _worth_extending(
+        self, batch: list[Sequence], drafts: dict[Sequence, Draft], spent: float, seconds: float
+    ) -> dict[Sequence, Draft]:
+        extended = {}
+        for sequence, draft in drafts.items():
+            chances = self.acceptance.chances(sequence, draft)
+            extended[sequence] = (
+                *chances,
+                chances[-1] * self.acceptance.rate(sequence, draft.source),
+            )
+        worthy = self._scheduler.drafts.worth_extending(batch, extended, spent, seconds)
+        return {sequence: drafts[sequence] for sequence in worthy}
