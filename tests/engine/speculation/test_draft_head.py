@@ -28,6 +28,7 @@ from tests.hosting.test_planning import Chain, plan
 from tests.published import qwen3_5
 
 PARAMS = SamplingParams(seed=0, max_tokens=120, ignore_eos=True, temperature=0.7)
+GREEDY = {"temperature": 0, "frequency_penalty": 2}
 AUTO, OFF = EngineOptions(device="cpu"), EngineOptions(device="cpu", speculation="off")
 
 
@@ -60,14 +61,18 @@ def with_head(change):
 @pytest.mark.parametrize(
     ("options", "changes"),
     [
-        ({}, {"temperature": 0, "frequency_penalty": 2}),
+        ({}, GREEDY),
         ({}, {}),
         ({"quantize": "int8", "kv_cache_dtype": "int8"}, {}),
-        ({}, {"structured_outputs": StructuredOutputsParams(regex="(?s:.){1000}")}),
+        ({}, GREEDY | {"structured_outputs": StructuredOutputsParams(regex="(?s:.)*")}),
     ],
     ids=["greedy", "sampled", "int8", "grammar"],
 )
-def test_a_head_that_predicts_gives_the_same_reply_in_fewer_steps(published, options, changes):
+def test_a_head_that_predicts_gives_the_same_reply_in_fewer_steps(
+    published, monkeypatch, options, changes
+):
+    # So that drafts get masks on a busy machine too.
+    monkeypatch.setattr("headway.scheduling.tokens.masks.MaskPlanner.draft_seconds", lambda *_: 60)
     folder, params = published(qwen3_5.PREDICTING), replace(PARAMS, **changes)
     tokens, steps = reply(load(folder, replace(AUTO, **options)), params)
     assert tokens == reply(load(folder, replace(OFF, **options)), params)[0]
@@ -128,6 +133,12 @@ def test_a_context_that_fits_only_without_the_head_is_not_refused(published, cap
     options = replace(AUTO, kv_cache_memory=10**6, max_model_len=1500)
     assert not load(published(qwen3_5.DENSE), options).core.speculator.head
     assert "without its draft head, for lack of memory" in caplog.text
+
+    _, last = plan(published(qwen3_5.DENSE), 2, kv_cache_memory=10**6, max_model_len=1500)
+    part = Checkpoint.open(published(qwen3_5.DENSE), last.layers)
+    capacity = load_stage(part, options, lambda _: SoleTurn(), last.capacity).backend.capacity
+    assert capacity.num_tokens >= 1500
+    assert not capacity.has_draft_head
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ _NO_ROWS = np.empty(0, np.int32)
 
 
 def with_draft_head_if_it_fits(checkpoint: Checkpoint, options: BackendOptions) -> Checkpoint:
-    """Leaves the head out if the model, or its longest sequence, has room only without it."""
+    """Leaves the head out if the model, or its longest sequence, has room only without it. The
+    plan of a split model has decided that already."""
 
     def room(each: Checkpoint) -> tuple[bool, bool]:
         memory = {"weights": each.weights.nbytes, "available": available_memory()}
@@ -49,7 +50,9 @@ def with_draft_head_if_it_fits(checkpoint: Checkpoint, options: BackendOptions) 
         return True, capacity.num_tokens >= options.max_model_len
 
     drafting = checkpoint.with_draft_head()
-    if drafting.spec.draft_head and room(drafting) < room(checkpoint):
+    planned = options.capacity
+    fits = planned.has_draft_head if planned else room(drafting) >= room(checkpoint)
+    if drafting.spec.draft_head and not fits:
         logger.warning("%s runs without its draft head, for lack of memory.", checkpoint.name)
         return checkpoint
     return drafting

@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,15 +56,38 @@ def plan_stages(
         auto = choose_device("auto", is_quantised=weights.is_quantised, kv_cache_dtype=kv_dtype)
         devices = ["cpu" if name == "auto" and auto == "cpu" else name for name in devices]
     on_cpu = all(name.startswith("cpu") for name in devices)
-    if devices[-1].startswith("cpu") and options.speculation != "off":
-        weights = weights.with_draft_head()
-        spec = weights.model
     if options.draft_model:
         draft = open_draft_model(options.draft_model, first, "cpu" if on_cpu else "a GPU")
         # It runs beside each pipeline's scheduler, and any node may get one of those.
         taken = -(-pipelines // max(len(free), 1)) * draft_memory(draft, options)
         free = {node: max(0, size - taken) for node, size in free.items()}
 
+    plan = partial(_plan, request, first, devices, pipelines, free, options)
+    plans = plan(weights)
+    if on_cpu and options.speculation != "off":
+        with suppress(OutOfMemoryError):  # a draft head must cost neither the model nor its context
+            drafting = plan(weights.with_draft_head())
+            longest = options.max_model_len or first.max_len
+            if _holds(drafting, longest) or not _holds(plans, longest):
+                return drafting
+    return plans
+
+
+def _holds(plans: Sequence[StagePlan], tokens: int) -> bool:
+    return all(plan.capacity and plan.capacity.num_tokens >= tokens for plan in plans)
+
+
+def _plan(
+    request: str,
+    first: Checkpoint,
+    devices: Sequence[str],
+    pipelines: int,
+    free: Mapping[str, int],
+    options: EngineOptions,
+    weights: Weights,
+) -> list[StagePlan]:
+    spec, count, kv_dtype = weights.model, len(devices), options.kv_cache_dtype
+    on_cpu = all(name.startswith("cpu") for name in devices)
     wanted, whole = backend_options(first, options), cache_layout(spec.stateful_parts, kv_dtype)
     if (asked := wanted.kv_cache_memory) is None:
         tokens = options.max_model_len or min(MIN_CONTEXT, wanted.max_model_len)
@@ -77,6 +102,7 @@ def plan_stages(
     if on_cpu and asked is None:
         left = [stage.budget - model.fixed(stage.layers) for stage in stages]
         capacity = _default_capacity(whole, layouts, left, wanted, least=capacity)
+    capacity = replace(capacity, has_draft_head=spec.draft_head is not None)
 
     plans = []
     for (own, nodes, _), layout, device in zip(stages, layouts, devices, strict=True):
