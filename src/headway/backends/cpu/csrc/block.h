@@ -107,6 +107,7 @@ void run_elementwise(const Transformer *model, ElementwiseJob job);
 
 /* Returns `x` in the form that a matmul with `w` takes: as it is, or converted into `out`. */
 Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows);
+/* Whether a matmul with `b` can take rows that were converted for `a`. */
 bool takes_same_input(const Transformer *model, const Matrix *a, const Matrix *b);
 
 /* out = linear(x). A caller may change the epilogue before it runs the job. */

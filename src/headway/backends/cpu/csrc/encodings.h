@@ -15,6 +15,8 @@ typedef struct {
     bool has_offsets;
 } Form;
 
+static inline int centre_of(Form form) { return 1 << (form.bits - 1); }
+
 /* Each type's name, and then its other fields in ENCODINGS. */
 #define EACH_ENCODING(X)                                                                           \
     X(Q4_0, BLOCK, 18, {4, 1})                                                                     \

@@ -34,6 +34,8 @@ typedef struct {
     bool (*supported)(void);
     int tile_rows;
     int (*converted_bytes)(const Matrix *w); /* of an input row, for quantised weights */
+    bool (*converts_for)(const Matrix *a, const Matrix *b); /* see takes_same_input */
+    bool (*crosses)(Encoding);                              /* see body/crossed.h */
     bool narrows;  /* whether matmuls with bfloat16 weights take narrow rows */
     bool dots_i16; /* whether matmuls can take int16 weights */
 

@@ -45,6 +45,7 @@ Linear linear_from(Transformer *model, PyObject *fields, const char *name, int o
                    int inputs) {
     Matrix weight = borrow_matrix(&model->buffers, field(fields, "weight"), name, outputs, inputs);
     require(weight.type != I16 || model->kernels->dots_i16, "this variant takes no int16");
+    weight.is_crossed = weight.type == QUANTISED && model->kernels->crosses(weight.encoding);
     model->all_bf16 &= weight.type == BF16;
     model->widest_input = max(model->widest_input, inputs);
     PyObject *bias = field(fields, "bias");
@@ -77,7 +78,7 @@ Matmul matmul_of(const Linear *linear, Rows out, Rows x, int rows) {
 
 bool takes_same_input(const Transformer *model, const Matrix *a, const Matrix *b) {
     if (a->type != QUANTISED || b->type != QUANTISED) return a->type == b->type;
-    return model->kernels->converted_bytes(a) == model->kernels->converted_bytes(b);
+    return model->kernels->converts_for(a, b);
 }
 
 Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows) {

@@ -6,7 +6,10 @@
 enum {
     GROUP = 8, /* inputs in one iteration of the inner loop: four pairs */
     PLANES = PANEL / STRIP * GROUP / 2,
-    ROWS_PER_DECODE = 64, /* the most rows for which quantised weights are decoded once */
+    /* The most rows for which quantised weights are decoded once, and for which crossed ones are.
+     */
+    ROWS_PER_DECODE = 64,
+    CROSSED_ROWS_PER_DECODE = 2 * ROWS_PER_DECODE,
 };
 
 typedef enum { BF16, F16, F32, I16, QUANTISED } Type;
@@ -33,6 +36,7 @@ typedef struct {
     /* If the encoding has one: grid_size words, each with four ranks below 8 in its bytes. Then the
      * same entries folded to 16 bits, as `word | word >> 12`. */
     const uint32_t *grid;
+    bool is_crossed; /* whether its inputs are converted for body/crossed.h */
 } Matrix;
 
 static inline size_t strip_bytes(const Matrix *w) {

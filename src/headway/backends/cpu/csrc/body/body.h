@@ -28,6 +28,7 @@
 
 #include "attention.h"
 #include "convolution.h"
+#include "crossed.h"
 #include "delta_rule.h"
 #include "elementwise.h"
 #include "experts.h"
@@ -45,6 +46,8 @@ _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_R
         .supported = test,                                                                         \
         .tile_rows = TILE_ROWS,                                                                    \
         .converted_bytes = converted_bytes,                                                        \
+        .converts_for = converts_for,                                                              \
+        .crosses = crosses,                                                                        \
         .narrows = NARROWS,                                                                        \
         .dots_i16 = DOTS_I16,                                                                      \
         .convert = convert,                                                                        \

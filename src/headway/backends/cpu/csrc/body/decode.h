@@ -12,6 +12,7 @@ enum { QUADS = BLOCK / 4 };
 typedef uvec Values[QUADS];
 typedef struct {
     vec scales[2], offsets[2]; /* for each part of the block */
+    vec scaled_bias; /* what cancels the bias of the first part's sums, if they have one */
 } Scales;
 
 /* A stored block or super-block of LANES outputs. */

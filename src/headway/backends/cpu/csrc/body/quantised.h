@@ -6,104 +6,14 @@
 #pragma once
 
 #include "decode.h"
+#include "input_blocks.h"
 
 enum {
-    MAX_DIGITS = DOTS_QUADS ? 1 : 2,
     WEIGHTS_AHEAD = 2048, /* bytes beyond the next stored block */
     INPUTS_AHEAD = 3,     /* blocks; the rows are too many for the CPU's prefetchers to follow */
 };
 
-/* BLOCK inputs, quantised. In a converted row, these lie one after another. */
-typedef struct {
-    float scale, sum;
-    /* What weights of -128 would give with all the values, and with the first half. A product
-     * starts from such a sum, which cancels what was added to make the weights unsigned. */
-    int32_t corrections[2];
-    int8_t values[][BLOCK]; /* for each digit */
-} InputBlock;
-
 _Static_assert((ROWS_AT_ONCE & (ROWS_AT_ONCE - 1)) == 0, "the last rows are halved into tiles");
-_Static_assert(sizeof(InputBlock) + MAX_DIGITS * BLOCK <= BLOCK * sizeof(float),
-               "a converted row must fit where its floats would");
-
-/* Without DOTS_QUADS, products are first summed in 16 bits, and two products of full bytes could
- * overflow that. So for 8-bit weights, each input is split into a low and a high digit of base 16,
- * both from -8 to 8. A whole block's sum for one digit then fits. */
-INLINE int digits_for(Form form) { return form.bits == 8 ? MAX_DIGITS : 1; }
-
-INLINE size_t input_block_bytes(int digits) { return sizeof(InputBlock) + digits * BLOCK; }
-
-static int converted_bytes(const Matrix *w) {
-    return w->inputs / BLOCK * (int)input_block_bytes(digits_for(ENCODINGS[w->encoding].form));
-}
-
-/* Adds in the 16-bit fields of a word, since summing across a vector is slower. */
-INLINE int sum_of_16(const int8_t values[16]) {
-    const uint64_t ones = 0x0001000100010001;
-    uint64_t words[2], sums = 0;
-    memcpy(words, values, sizeof words);
-    UNROLLED_FOR (int i = 0; i < 2; i++) {
-        uint64_t biased = words[i] ^ ones * 0x8080;
-        sums += (biased & ones * 0xff) + (biased >> 8 & ones * 0xff);
-    }
-    return (int)(sums * ones >> 48) - 16 * 128;
-}
-
-/* Magnitudes are ordered as their bits are, and NaN is above them all. */
-INLINE int32_t largest_magnitude(const float x[BLOCK]) {
-    int32_t top = 0;
-    for (int i = 0; i < BLOCK; i++) {
-        int32_t word;
-        memcpy(&word, x + i, sizeof word);
-        top = max(top, word & INT32_MAX);
-    }
-    return top;
-}
-
-INLINE void split_into_digits(int8_t out[][BLOCK], const int8_t values[BLOCK]) {
-    typedef int8_t Bytes __attribute__((vector_size(BLOCK), aligned(1), may_alias));
-    Bytes whole = *(const Bytes *)values, low = ((whole & 15) ^ 8) - 8;
-    *(Bytes *)out[0] = low;
-    *(Bytes *)out[1] = (whole >> 4) - (low < 0); /* a true comparison is -1 */
-}
-
-INLINE void quantise_block(InputBlock *restrict out, const float *restrict x, float inverse,
-                           int digits) {
-    /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
-    int32_t bits[BLOCK];
-    UNROLLED_FOR (int i = 0; i < BLOCK; i += LANES)
-        store(bits + i, multiply_add(load(x + i), splat(inverse), splat(0x1.8p23f)));
-    int8_t values[BLOCK];
-    for (int i = 0; i < BLOCK; i++) values[i] = (int8_t)bits[i];
-    if (digits == 1) memcpy(out->values, values, BLOCK);
-    else split_into_digits(out->values, values);
-    int first = sum_of_16(values), sum = first + sum_of_16(values + BLOCK / 2);
-    out->sum = (float)sum;
-    out->corrections[0] = -128 * sum;
-    out->corrections[1] = -128 * first;
-}
-
-/* Finds the scales of LANES blocks before it rounds any, so that no block waits for its own. */
-static void quantise_row(char *restrict out, const float *restrict x, const Matrix *w) {
-    const int digits = digits_for(ENCODINGS[w->encoding].form);
-    const size_t bytes = input_block_bytes(digits);
-    for (int blocks = w->inputs / BLOCK; blocks > 0; blocks -= LANES, x += LANES * BLOCK) {
-        int32_t tops[LANES] = {0};
-        int count = min(blocks, LANES);
-        ROLLED_FOR (int b = 0; b < count; b++) tops[b] = largest_magnitude(x + b * BLOCK);
-        vec largest = load(tops), inverses = keep(largest > 1e-30f, INT8_MAX / largest);
-        vec scales = largest / INT8_MAX; /* integers cannot hold NaN, so the scale passes it on */
-        ROLLED_FOR (int b = 0; b < count; b++, out += bytes) {
-            UNROLLED_FOR (int line = 0; line < MAX_DIGITS; line++)
-                __builtin_prefetch(out + LANES * bytes + line * 64, 1);
-            UNROLLED_FOR (int i = 0; i < BLOCK; i += STRIP)
-                __builtin_prefetch(x + (LANES + b) * BLOCK + i);
-            InputBlock *block = (InputBlock *)out;
-            block->scale = scales[b];
-            quantise_block(block, x + b * BLOCK, inverses[b], digits);
-        }
-    }
-}
 
 /* Where a panel's weights lie. */
 typedef struct {
@@ -111,6 +21,11 @@ typedef struct {
     size_t plane_bytes;
     const uint32_t *grid;
 } EncodedPanel;
+
+INLINE EncodedPanel encoded_panel(const Matrix *w, int panel) {
+    size_t run = strip_bytes(w);
+    return (EncodedPanel){w->data + panel * run, w->outputs / PANEL * run, w->grid};
+}
 
 /* Vector `j` of the stored block that starts `offset` bytes into a panel's strips. */
 INLINE Encoded encoded_at(EncodedPanel w, size_t offset, int j) {
@@ -172,6 +87,29 @@ INLINE ivec correction(const InputBlock *x, int bits, int parts, int part) {
     return (parts == 1 ? whole : part ? whole - first : first) >> (8 - bits);
 }
 
+/* Whether a part's sums start from the bits of BIAS. One fused multiply-add then converts and
+ * scales them, with the same result, since BIAS times a scale is exact. In MXFP4 it may overflow.
+ */
+INLINE bool is_biased(Encoding encoding, int part) {
+    return DOTS_QUADS && part == 0 && encoding != MXFP4;
+}
+
+INLINE ivec bias_of(Encoding encoding, int part) {
+    return is_biased(encoding, part) ? (ivec)splat(BIAS) : (ivec){0};
+}
+
+/* Scales the sums of part `h` of a block, and adds them to `y`, which holds any earlier part. */
+INLINE vec add_part(vec y, ivec sums, int h, Encoding encoding, const Scales *s,
+                    const InputBlock *x) {
+    const Form form = ENCODINGS[encoding].form;
+    if (is_biased(encoding, h)) y = multiply_add((vec)sums, s->scales[h], s->scaled_bias);
+    else if (h == 0) y = to_floats((uvec)sums) * s->scales[h];
+    else y = multiply_add(to_floats((uvec)sums), s->scales[h], y);
+    if (!form.has_offsets) return y;
+    vec sum = form.parts == 1 ? splat(x->sum) : to_floats((uvec)-correction(x, 1, form.parts, h));
+    return multiply_add(sum, s->offsets[h], y);
+}
+
 /* Adds the products of block `b` of each of `rows` rows with one block of a panel. */
 INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, WeightBlock w,
                       const Scales s[PANEL_VECS], const char *const inputs[], int b) {
@@ -189,17 +127,12 @@ INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, WeightBlock
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
                 sums[r][j] =
-                    form.has_offsets ? (ivec){0} : correction(x[r], form.bits, form.parts, h);
+                    bias_of(w.encoding, h) +
+                    (form.has_offsets ? (ivec){0} : correction(x[r], form.bits, form.parts, h));
         add_quads(sums, rows, form, w, x, h * quads, quads);
         UNROLLED_FOR (int r = 0; r < rows; r++)
-            UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
-                vec sum = to_floats((uvec)sums[r][j]), scale = s[j].scales[h];
-                y[r][j] = h ? multiply_add(sum, scale, y[r][j]) : sum * scale;
-                if (!form.has_offsets) continue;
-                sum = form.parts == 1 ? splat(x[r]->sum)
-                                      : to_floats((uvec)-correction(x[r], 1, form.parts, h));
-                y[r][j] = multiply_add(sum, s[j].offsets[h], y[r][j]);
-            }
+            UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+                y[r][j] = add_part(h ? y[r][j] : (vec){0}, sums[r][j], h, w.encoding, &s[j], x[r]);
     }
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
@@ -213,7 +146,8 @@ INLINE void decode_scales(Scales out[restrict][PANEL_VECS], Encoding encoding, E
         Encoded in = encoded_at(w, offset, j);
         UNROLLED_FOR (int b = 0; b < ENCODINGS[encoding].weights / BLOCK; b++)
             UNROLLED_FOR (int h = 0; h < form.parts; h++) {
-                out[b][j].scales[h] = decode_scale(encoding, in, b, h);
+                vec scale = out[b][j].scales[h] = decode_scale(encoding, in, b, h);
+                if (is_biased(encoding, h)) out[b][j].scaled_bias = scale * -BIAS;
                 if (form.has_offsets) out[b][j].offsets[h] = decode_offset(encoding, in, b, h);
             }
     }
@@ -278,8 +212,7 @@ INLINE void multiply_as(Encoding encoding, vec out[][PANEL_VECS], EncodedPanel w
 __attribute__((noinline)) static void multiply_quantised(vec out[][PANEL_VECS], const Matrix *w,
                                                          int panel, const char *const x[],
                                                          int rows) {
-    size_t run = strip_bytes(w);
-    EncodedPanel weights = {w->data + panel * run, w->outputs / PANEL * run, w->grid};
+    EncodedPanel weights = encoded_panel(w, panel);
     int blocks = w->inputs / BLOCK;
     switch (w->encoding) { EACH_ENCODING(AS_CASE) }
 }

@@ -9,6 +9,7 @@ BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,avx512bf16,fma,prfchw")
 #define NARROWS 1
 #define DOTS_I16 0
 #define DOTS_QUADS 1
+#define USES_WINOGRAD __builtin_cpu_is("amd") /* Intel adds on the ports that multiply */
 #include "avx512.h"
 
 INLINE void store_bf16(void *to, vec v) { _mm256_storeu_si256(to, (__m256i)_mm512_cvtneps_pbh(v)); }

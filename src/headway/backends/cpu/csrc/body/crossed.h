@@ -1,0 +1,210 @@
+/* The matmul with Q4_K weights for several rows, on CPUs that add beside multiplying.
+ *
+ * Winograd's inner product gets two products from one multiplication, by crossing their factors:
+ *
+ *     x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
+ *
+ * The last two terms are found once for each row and once for each output. A block's sum is the
+ * same integer as in quantised.h, and is scaled in the same way, so the results have the same bits.
+ */
+#pragma once
+
+#include "quantised.h"
+
+enum { ROWS_TO_CROSS = 5 }; /* the fewest that repay the work on the weights */
+
+#if defined(USES_WINOGRAD) && LANES == 16
+/* An input must leave room in its byte for a weight, so it is rounded to 120 levels each way, not
+ * 127. That is still finer than llama.cpp's rounding for Q4_K, but would not be for Q4_0. Wider
+ * weights would leave too few levels. */
+static bool crosses(Encoding encoding) { return USES_WINOGRAD && encoding == Q4_K; }
+
+enum {
+    /* Quad q is crossed with quad q + HALF. The last of each half is multiplied plainly, which
+     * keeps the multipliers and the adders equally busy. */
+    HALF = QUADS / 2,
+    CROSSED = HALF - 1,
+    BLOCKS = SUPERBLOCK / BLOCK,
+    CROSSED_TILE_ROWS = 6,
+    ROWS_FOR_TILES = 25, /* so many or more always make tiles of that height or one row less */
+};
+
+/* The weights of a crossed pair of quads, shifted so that either sum with an input fits a byte. */
+typedef struct {
+    uvec w0, w1;
+} CrossedPair;
+
+INLINE CrossedPair cross(uvec w0, uvec w1, Form form) {
+    uint8_t centre = (uint8_t)centre_of(form);
+    return (CrossedPair){(uvec)((bvec)w0 - centre), (uvec)((bvec)w1 + (uint8_t)(128 - centre))};
+}
+
+INLINE ivec dot_crossed(CrossedPair w, uvec x0, uvec x1, ivec sums) {
+    return dot_quad((uvec)((bvec)x0 + (bvec)w.w1), (uvec)((bvec)x1 + (bvec)w.w0), sums);
+}
+
+/* ---- Inputs ---- */
+
+INLINE const InputBlock *block_at(const char *row, size_t b) {
+    return (const InputBlock *)(row + b * input_block_bytes(1));
+}
+
+/* After a row's `count` blocks comes a term for each. It cancels what the block adds to a crossed
+ * sum if the weights are zero. */
+INLINE int32_t *cross_terms(const char *row, size_t count) {
+    return (int32_t *)block_at(row, count);
+}
+
+static void add_cross_terms(char *row, const Matrix *w) {
+    const uvec zeros = {0};
+    const CrossedPair none = cross(zeros, zeros, ENCODINGS[w->encoding].form);
+    const ivec start = -dot_crossed(none, zeros, zeros, (ivec){0});
+    const int count = w->inputs / BLOCK;
+    for (int b = 0; b < count; b++) {
+        const char *x = (const char *)block_at(row, b); /* the last load ends among the terms */
+        ivec sums = dot_crossed(none, (uvec)load(x), (uvec)load(x + BLOCK / 2), start);
+        int32_t term = 0;
+        UNROLLED_FOR (int q = 0; q < CROSSED; q++) term -= sums[sizeof(InputBlock) / 4 + q];
+        cross_terms(row, count)[b] = term;
+    }
+}
+
+/* ---- One block ---- */
+
+/* The values of LANES outputs. */
+typedef struct {
+    CrossedPair pairs[CROSSED];
+    uvec plain[2];
+    ivec start; /* the bias, less what these weights add to a crossed sum if the inputs are zero */
+} CrossedValues;
+
+INLINE void decode_crossed(CrossedValues out[restrict PANEL_VECS], WeightBlock w) {
+    Values values[PANEL_VECS];
+    decode_values(values, w);
+    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
+        ivec sums = {0};
+        UNROLLED_FOR (int q = 0; q < CROSSED; q++) {
+            CrossedPair pair = cross(values[j][q], values[j][q + HALF], ENCODINGS[w.encoding].form);
+            sums = dot_crossed(pair, (uvec){0}, (uvec){0}, sums);
+            out[j].pairs[q] = pair;
+        }
+        UNROLLED_FOR (int h = 0; h < 2; h++) out[j].plain[h] = values[j][h * HALF + CROSSED];
+        out[j].start = bias_of(w.encoding, 0) - sums;
+    }
+}
+
+/* Sets each vector of a tile in turn. Compilers keep the empty statements in order, and so the
+ * instructions before them. The CPU looks only so far ahead, so their order decides the speed. */
+#define SET_TILE(tile, value)                                                                      \
+    UNROLLED_FOR (int r = 0; r < rows; r++)                                                        \
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {                                            \
+            __auto_type next = value;                                                              \
+            __asm__ volatile("" : "+v"(next));                                                     \
+            tile[r][j] = next;                                                                     \
+        }
+
+/* Adds the products of block `b` of each row, which has `count`, with one block of a panel. */
+INLINE void add_crossed_block(vec totals[][PANEL_VECS], int rows, const CrossedValues w[PANEL_VECS],
+                              const Scales s[PANEL_VECS], const char *const inputs[], size_t b,
+                              size_t count) {
+    const InputBlock *x[CROSSED_TILE_ROWS];
+    UNROLLED_FOR (int r = 0; r < rows; r++) x[r] = block_at(inputs[r], b);
+    ivec sums[CROSSED_TILE_ROWS][PANEL_VECS];
+    SET_TILE(sums, w[j].start + cross_terms(inputs[r], count)[b]);
+    UNROLLED_FOR (int q = 0; q < CROSSED; q++) {
+        SET_TILE(sums, dot_crossed(w[j].pairs[q], input_quad(x[r], 0, q),
+                                   input_quad(x[r], 0, q + HALF), sums[r][j]));
+        if (q >= 2) continue;
+        SET_TILE(sums,
+                 dot_quad(w[j].plain[q], input_quad(x[r], 0, q * HALF + CROSSED), sums[r][j]));
+    }
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
+            vec y = add_part((vec){0}, sums[r][j], 0, Q4_K, &s[j], x[r]);
+            totals[r][j] = multiply_add(y, splat(x[r]->scale), totals[r][j]);
+        }
+}
+
+/* ---- A few rows. As in quantised.h, a block stays in registers while each row passes it ---- */
+
+INLINE void cross_by_rows(vec out[restrict][PANEL_VECS], EncodedPanel w, const char *const x[],
+                          int rows, int count) {
+    const size_t stored_bytes = ENCODINGS[Q4_K].bytes * STRIP, bytes = stored_bytes / BLOCKS;
+    size_t offset = 0;
+    for (int first = 0; first < count; first += BLOCKS, offset += stored_bytes) {
+        Scales scales[BLOCKS][PANEL_VECS];
+        decode_scales(scales, Q4_K, w, offset);
+        ROLLED_FOR (int b = 0; b < BLOCKS; b++) {
+            prefetch_strips(w, offset + stored_bytes + WEIGHTS_AHEAD + b * bytes, bytes);
+            CrossedValues values[PANEL_VECS];
+            decode_crossed(values, (WeightBlock){Q4_K, w, offset, b});
+            ROLLED_FOR (int r = 0; r < rows; r++) {
+                __builtin_prefetch(block_at(x[r], first + b + INPUTS_AHEAD));
+                add_crossed_block(out + r, 1, values, scales[b], x + r, first + b, count);
+            }
+        }
+    }
+}
+
+/* ---- Many rows. A super-block stays in the L1 cache, and a tile's totals in registers ---- */
+
+typedef struct {
+    CrossedValues values[BLOCKS][PANEL_VECS];
+    Scales scales[BLOCKS][PANEL_VECS];
+} CrossedWeights;
+
+/* With each block, fetches a line of each strip from `ahead`, which moves on by `pace` bytes. */
+INLINE void add_crossed_tile(int rows, vec out[restrict][PANEL_VECS], const CrossedWeights *w,
+                             const char *const x[], int first, int count, EncodedPanel *ahead,
+                             int pace) {
+    vec totals[CROSSED_TILE_ROWS][PANEL_VECS];
+    SET_TILE(totals, out[r][j]);
+    ROLLED_FOR (size_t b = 0; b < BLOCKS; b++, ahead->first += pace) {
+        prefetch_strips(*ahead, 0, 64);
+        add_crossed_block(totals, rows, w->values[b], w->scales[b], x, first + b, count);
+    }
+    SET_TILE(out, totals[r][j]);
+}
+
+/* Out of line, so that nothing else competes with the tiles for registers. */
+__attribute__((noinline)) static void add_crossed_tiles(vec out[][PANEL_VECS],
+                                                        const CrossedWeights *w,
+                                                        const char *const x[], int rows, int first,
+                                                        int count, EncodedPanel ahead, int pace) {
+    int shorter = round_up(rows, CROSSED_TILE_ROWS) - rows, r = 0;
+    ROLLED_FOR (int tile = 0; tile < shorter; tile++, r += CROSSED_TILE_ROWS - 1)
+        add_crossed_tile(CROSSED_TILE_ROWS - 1, out + r, w, x + r, first, count, &ahead, pace);
+    ROLLED_FOR (; r < rows; r += CROSSED_TILE_ROWS)
+        add_crossed_tile(CROSSED_TILE_ROWS, out + r, w, x + r, first, count, &ahead, pace);
+}
+
+INLINE void cross_by_tiles(vec out[restrict][PANEL_VECS], EncodedPanel w, const char *const x[],
+                           int rows, int count) {
+    const int stored_bytes = ENCODINGS[Q4_K].bytes * STRIP;
+    const int pace = ceil_div(stored_bytes, BLOCKS * ceil_div(rows, CROSSED_TILE_ROWS));
+    size_t offset = 0;
+    for (int first = 0; first < count; first += BLOCKS, offset += stored_bytes) {
+        CrossedWeights weights;
+        decode_scales(weights.scales, Q4_K, w, offset);
+        ROLLED_FOR (int b = 0; b < BLOCKS; b++)
+            decode_crossed(weights.values[b], (WeightBlock){Q4_K, w, offset, b});
+        EncodedPanel ahead = {w.first + offset + stored_bytes + WEIGHTS_AHEAD, w.plane_bytes};
+        add_crossed_tiles(out, &weights, x, rows, first, count, ahead, pace);
+    }
+}
+
+/* As multiply_quantised, for up to CROSSED_ROWS_PER_DECODE rows. */
+__attribute__((noinline)) static void multiply_crossed(vec out[][PANEL_VECS], const Matrix *w,
+                                                       int panel, const char *const x[], int rows) {
+    EncodedPanel weights = encoded_panel(w, panel);
+    memset(out, 0, (size_t)rows * sizeof *out);
+    if (rows < ROWS_FOR_TILES) cross_by_rows(out, weights, x, rows, w->inputs / BLOCK);
+    else cross_by_tiles(out, weights, x, rows, w->inputs / BLOCK);
+}
+
+#else
+static bool crosses(Encoding encoding) { return false; }
+INLINE void add_cross_terms(char *row, const Matrix *w) {}
+INLINE void multiply_crossed(vec out[][PANEL_VECS], const Matrix *w, int panel,
+                             const char *const x[], int rows) {}
+#endif
