@@ -84,7 +84,7 @@ def main() -> None:
         scores = np.array([model.score(query, found[query]) for query in QUERIES])
         errors = np.abs(scores - logits)
         print(
-            f"{variant}, {'int8' if int8 else _kernels.quickest_dtype(variant)}: "
+            f"{variant}, {'int8' if int8 else _kernels.encoder_dtype(variant)}: "
             f"cosine {cosines.mean():.6f} (least {cosines.min():.6f}), top {TOP} {ranking:.0%}; "
             f"logits off by {errors.mean():.4f} (most {errors.max():.4f}), "
             f"top {TOP} {kept(scores, logits):.0%}"

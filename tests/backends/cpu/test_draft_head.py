@@ -98,7 +98,9 @@ def test_drafts_are_those_of_the_reference(tmp_path, case):
 
 @pytest.mark.parametrize("case", [x for x in qwen3_5.CASES if x.gguf.exists()], ids=str)
 def test_a_converted_file_drafts_as_its_checkpoint_does(published, case):
-    ours, converted = (drafted(Checkpoint.open(x)) for x in (published(case), case.gguf))
+    """On a build that rounds no inputs, since the file's order of heads would round otherwise."""
+    checkpoints = map(Checkpoint.open, (published(case), case.gguf))
+    ours, converted = (drafted(each, variant="portable") for each in checkpoints)
     assert len(ours.drafts) == 3
     assert converted.drafts == ours.drafts
     np.testing.assert_allclose(converted.draft_probabilities, ours.draft_probabilities, rtol=0.03)

@@ -60,7 +60,7 @@ def test_an_embedder_agrees_with_sentence_transformers(tmp_path, family, variant
 
     write_encoder(tmp_path, "embedder", family)
     expected = SentenceTransformer(str(tmp_path)).encode(TEXTS)
-    tolerance = 1e-2 if _kernels.quickest_dtype(variant) == "bfloat16" else 1e-3
+    tolerance = 1e-2 if _kernels.encoder_dtype(variant) == "bfloat16" else 1e-3
     np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS), expected, atol=tolerance)
 
 
@@ -71,7 +71,7 @@ def test_a_reranker_agrees_with_cross_encoder(tmp_path, family, variant):
     write_encoder(tmp_path, "reranker", family)
     pairs = [(QUERY, text) for text in TEXTS]
     expected = CrossEncoder(str(tmp_path)).predict(pairs, activation_fn=lambda logits: logits)
-    tolerance = 3e-2 if _kernels.quickest_dtype(variant) == "bfloat16" else 3e-3
+    tolerance = 3e-2 if _kernels.encoder_dtype(variant) == "bfloat16" else 3e-3
     np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS)[:, 0], expected, atol=tolerance)
 
 
@@ -92,7 +92,7 @@ def test_other_types_and_shapes_agree_too(tmp_path, settings, variant):
 
     write_encoder(tmp_path, **settings)
     expected = SentenceTransformer(str(tmp_path), model_kwargs={"dtype": "float32"}).encode(TEXTS)
-    tolerance = 1e-2 if _kernels.quickest_dtype(variant) == "bfloat16" else 1e-3
+    tolerance = 1e-2 if _kernels.encoder_dtype(variant) == "bfloat16" else 1e-3
     np.testing.assert_allclose(Model(tmp_path, variant).run(TEXTS), expected, atol=tolerance)
 
 

@@ -11,12 +11,20 @@ I16_LENGTH: int
 def variants() -> list[str]:
     """The builds of the kernels that this CPU can run, best first."""
 
-def quickest_dtype(variant: str, /) -> str:
-    """The 16-bit type of weights with which a build multiplies fastest."""
+def encoder_dtype(variant: str, /) -> str:
+    """The 16-bit type of an encoder's weights in a build."""
 
-def interleave(memory: NDArray[np.uint8], nodes: NDArray[np.int32], /) -> bool:
-    """Spreads a mapping's unwritten pages over these NUMA nodes. Returns false if the system
-    refuses, or if the process has a policy of its own, as from `numactl`."""
+def round_to_int16(
+    variant: str,
+    data: NDArray[np.uint16],
+    scales: NDArray[np.float32],
+    terms: NDArray[np.uint32],
+    /,
+) -> bool:
+    """Rounds a packed bfloat16 matrix in place, and fills in each output's scale and term.
+
+    Returns False, and changes nothing, if the build has no product in int16.
+    """
 
 def read_rows(
     out: NDArray[np.uint8], files: NDArray[np.int32], offsets: NDArray[np.int64], /

@@ -18,6 +18,7 @@ from headway.backends.cpu.memory import (
     require_scratch,
 )
 from headway.backends.cpu.model import CpuModel, describe
+from headway.backends.cpu.packing import BF16_AS_INT16
 from headway.backends.cpu.placement import place_threads, placements_for
 from headway.backends.cpu.sampler import CpuSampler, output_rows
 from headway.backends.interface import (
@@ -73,6 +74,7 @@ class CpuBackend:
                 threads=placements[-1].threads,
                 max_rows=capacity.max_step_rows,
                 max_context=max_context,
+                dtype=BF16_AS_INT16,
             )
             rows = [min(count, capacity.max_step_rows, max_context) for count in TIMED_ROWS]
             threads = place_threads(self._model, placements, nbytes=weights.nbytes, rows=rows)

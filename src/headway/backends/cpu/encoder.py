@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from headway.backends.cpu._kernels import quickest_dtype, variants
+from headway.backends.cpu._kernels import encoder_dtype, variants
 from headway.backends.cpu.blocks.attention import allocate_pages
 from headway.backends.cpu.memory import (
     PAGE_SIZE,
@@ -68,7 +68,7 @@ class CpuEncoder:
             weights = weights.as_int8() if int8 else weights
             dtype, nbytes, max_rows = None, weights.nbytes, self.batch_tokens
         else:  # BERT's matrices take 16 bits whatever their stored type: it barely moves a vector
-            dtype = "int8" if int8 else quickest_dtype(variant)
+            dtype = "int8" if int8 else encoder_dtype(variant)
             values = sum(layer.matrix_values(spec.hidden_size) for layer in spec.layers)
             nbytes = int(values * (INT8_BYTES if int8 else 2)) + weights.embedding_nbytes
             max_rows = max(self.batch_tokens, max_model_len)

@@ -56,7 +56,7 @@ class CpuModel:
         """A residual stream's columns, which the kernels need padded to whole panels."""
         self.columns = spec.streams * self.width + spec.per_layer_values
         """Of the activations: the residual streams, and then the per-layer vectors."""
-        self._packer, self._dtype, self._max_rows = Packer(), dtype, max_rows
+        self._packer, self._dtype, self._max_rows = Packer(variant), dtype, max_rows
         self._ngrams: dict[int, NgramLookup] = {}  # by layer, in order
         own_head = head = None
         if spec.head and (table := weights.head()) is not None:

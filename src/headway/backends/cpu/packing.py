@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from headway.backends.cpu._kernels import GROUP, I16_LENGTH, PANEL, STRIP, interleave
+from headway.backends.cpu._kernels import (
+    GROUP,
+    I16_LENGTH,
+    PANEL,
+    STRIP,
+    interleave,
+    round_to_int16,
+)
 from headway.checkpoints.quantised import (
     ENCODINGS,
     SUPERBLOCK,
@@ -34,6 +41,8 @@ PANELS_AT_ONCE = 4
 """Each plane takes a little from every row, so rows are packed while they are in the cache."""
 BYTES_AT_ONCE = 1 << 18
 """Few enough that they stay in the cache while their bits are regrouped."""
+BF16_AS_INT16 = "bfloat16 as int16"
+"""Converts only bfloat16 weights, and only for a build that multiplies int16 faster."""
 SHARED_WORDS = {
     "Q2_K": [(16, 2)],
     "Q3_K": [(0, 1), (32, 2)],
@@ -68,6 +77,7 @@ class PackedMatrix(NamedTuple):
     data: NDArray[Any]  # (planes, panels, run)
     scales: Vector | None = None  # of each output, in int16
     grid: NDArray[np.uint32] | None = None  # of IQ3_XXS or IQ3_S
+    terms: NDArray[np.uint32] | None = None  # of each output, in int16 that was bfloat16
 
     def rows(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
         """Unpacks rows, so that a tied embedding and head can share one matrix."""
@@ -86,14 +96,19 @@ class PackedMatrix(NamedTuple):
 class Packer:
     """Packs a model's matrices one after another into huge pages."""
 
-    def __init__(self) -> None:
+    def __init__(self, variant: str = "portable") -> None:
+        self._variant = variant
         self._free = np.empty(0, np.uint8)
 
     def matrix(self, inputs: int, *parts: Stored, dtype: str | None = None) -> PackedMatrix:
         """Two parts of one type, a gate and an up matrix, get a strip of each panel.
 
-        `dtype` converts float weights to "int8", "int16" or another type of floats.
+        `dtype` converts float weights to "int8", "int16" or another type of floats. It may also be
+        `BF16_AS_INT16`.
         """
+        if dtype == BF16_AS_INT16:
+            packed = self.matrix(inputs, *parts)
+            return self._rounded(packed) if packed.dtype == "bfloat16" else packed
         if dtype == "int8":
             parts = tuple(map(to_int8, parts))
         elif dtype == "int16":
@@ -113,6 +128,13 @@ class Packer:
                 for part, scale in zip(parts, scales, strict=True)
             ]
         return self.matrix(inputs, *values)._replace(scales=pack_by_output(*scales))
+
+    def _rounded(self, packed: PackedMatrix) -> PackedMatrix:
+        outputs = packed.data.shape[1] * PANEL
+        scales, terms = np.empty(outputs, np.float32), np.empty(outputs, np.uint32)
+        if not round_to_int16(self._variant, packed.data, scales, terms):
+            return packed
+        return PackedMatrix("int16", packed.data, scales, terms=terms)
 
     def _plain(self, parts: list[Matrix], panels: int, inputs: int) -> PackedMatrix:
         dtype = parts[0].dtype.name

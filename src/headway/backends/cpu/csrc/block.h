@@ -105,7 +105,10 @@ void run_grouped_norm(const Transformer *model, NormJob job, int groups, GroupGa
 
 void run_elementwise(const Transformer *model, ElementwiseJob job);
 
-/* Returns `x` in the form that a matmul with `w` takes: as it is, or converted into `out`. */
+Rows take_converted(Arena *arena, int rows, int inputs);
+
+/* Returns `x` in the form that a matmul with `w` takes: as it is, or converted into `out`,
+ * which is from `take_converted`. */
 Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows);
 /* Whether a matmul with `b` can take rows that were converted for `a`. */
 bool takes_same_input(const Transformer *model, const Matrix *a, const Matrix *b);

@@ -36,12 +36,13 @@ typedef struct {
     int (*converted_bytes)(const Matrix *w); /* of an input row, for quantised weights */
     bool (*converts_for)(const Matrix *a, const Matrix *b); /* see takes_same_input */
     bool (*crosses)(Encoding);                              /* see body/crossed.h */
-    bool narrows;  /* whether matmuls with bfloat16 weights take narrow rows */
-    bool dots_i16; /* whether matmuls can take int16 weights */
+    bool narrows;              /* whether matmuls with bfloat16 weights take narrow rows */
+    const char *encoder_dtype; /* the 16-bit type of an encoder's weights */
 
     /* Each kernel is described beside the struct of its job. */
-    Work *convert, *matmul;                                  /* matrix.h */
-    Work *norm, *elementwise;                                /* rows.h */
+    Work *convert, *matmul;   /* matrix.h */
+    Work *round_weights;      /* matrix.h; NULL if matmuls cannot take int16 weights */
+    Work *norm, *elementwise; /* rows.h */
     Work *rope_and_cache, *cache_index_keys, *choose_blocks; /* blocks/attention.h */
     Work *attend, *merge_spans;                              /* blocks/attention.h */
     Work *sum_mixture;                                       /* blocks/experts.h */

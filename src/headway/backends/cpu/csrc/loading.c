@@ -84,7 +84,7 @@ static size_t take_scratch(Transformer *model) {
     };
     s->normed = take_rows(&shared, rows, model->width, shared.narrow);
     s->output = take_rows(&shared, rows, model->width, false);
-    s->converted = take_rows(&shared, rows, model->widest_input, true);
+    s->converted = take_converted(&shared, rows, model->widest_input);
     s->rotations = take_rows(&shared, rows, model->widest_rotation, false);
     s->row_info = take_bytes(&shared, (size_t)rows * sizeof(RowInfo));
 

@@ -17,9 +17,9 @@ static void read_type(Matrix *w, PyObject *dtype) {
 /* `packed` is a `PackedMatrix` of packing.py. `outputs` may be ANY. */
 static Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name, int outputs,
                             int inputs) {
-    PyObject *dtype, *data, *scales, *grid;
+    PyObject *dtype, *data, *scales, *grid, *terms = Py_None;
     if (!require(packed && PyTuple_Check(packed), "a matrix must be a tuple") ||
-        !PyArg_ParseTuple(packed, "OOOO:matrix", &dtype, &data, &scales, &grid))
+        !PyArg_ParseTuple(packed, "OOOO|O:matrix", &dtype, &data, &scales, &grid, &terms))
         return (Matrix){0};
 
     Matrix w = {.inputs = inputs};
@@ -37,14 +37,18 @@ static Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name
     w.data = borrow(buffers, data, &spec);
     require(within(spec.shape[1], 1, 1 << 16), "a matrix must have 1 to 2^16 panels");
     w.outputs = (int)spec.shape[1] * PANEL;
-    if (w.type == I16) w.i16_scales = borrow_vector(buffers, scales, name, w.outputs, false);
+    if (w.type == I16) {
+        w.i16_scales = borrow_vector(buffers, scales, name, w.outputs, false);
+        w.i16_terms =
+            borrow(buffers, terms, &(ArraySpec){name, 'I', 1, {w.outputs}, .optional = true});
+    }
     return w;
 }
 
 Linear linear_from(Transformer *model, PyObject *fields, const char *name, int outputs,
                    int inputs) {
     Matrix weight = borrow_matrix(&model->buffers, field(fields, "weight"), name, outputs, inputs);
-    require(weight.type != I16 || model->kernels->dots_i16, "this variant takes no int16");
+    require(weight.type != I16 || model->kernels->round_weights, "this variant takes no int16");
     weight.is_crossed = weight.type == QUANTISED && model->kernels->crosses(weight.encoding);
     model->all_bf16 &= weight.type == BF16;
     model->widest_input = max(model->widest_input, inputs);
@@ -81,12 +85,20 @@ bool takes_same_input(const Transformer *model, const Matrix *a, const Matrix *b
     return model->kernels->converts_for(a, b);
 }
 
+Rows take_converted(Arena *arena, int rows, int inputs) {
+    return take_rows(arena, rows, max(inputs, SLICE / 2), true); /* int16 rows are whole slices */
+}
+
 Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, int rows) {
     bool narrows = w->type == BF16 && model->kernels->narrows && !x.narrow;
     if (w->type != QUANTISED && w->type != I16 && !narrows) return x;
     if (w->type == QUANTISED) { /* close together, so that a block of rows lies in few pages */
         int lines = ceil_div(model->kernels->converted_bytes(w), 64);
         out.stride = (size_t)(lines | 1) * 64 / sizeof(float);
+    }
+    if (w->type == I16) {
+        out.stride = SLICE_STRIDE;
+        out.slice_stride = out.stride * (size_t)rows;
     }
     ConvertJob job = {out, x, w, rows};
     run_by_rows(model, model->kernels->convert, &job, rows);
@@ -99,6 +111,7 @@ static int cut_items(const Transformer *model, Matmul *job) {
     int tile = is_quantised ? ROWS_PER_DECODE : model->kernels->tile_rows;
     int tiles = ceil_div(job->rows, tile), row_bytes = job->w->inputs * (job->x.narrow ? 2 : 4);
     int blocks = ceil_div(tiles, max(is_quantised ? 2 : 4, ROW_BLOCK_BYTES / row_bytes / tile));
+    if (job->w->type == I16) blocks = ceil_div(tiles, I16_BLOCK_ROWS / tile);
     job->block_rows = ceil_div(tiles, blocks) * tile;
     return ceil_div(job->rows, job->block_rows) * (job->w->outputs / PANEL);
 }

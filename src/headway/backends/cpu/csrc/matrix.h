@@ -29,10 +29,11 @@ static inline size_t type_size(Type type) { return type == F32 ? 4 : 2; }
 typedef struct {
     const char *data;
     Type type;
-    int outputs;             /* a multiple of PANEL */
-    int inputs;              /* a multiple of GROUP, or of the weights in a stored block */
-    const float *i16_scales; /* (outputs,) the scale of each output's weights, in int16 */
-    Encoding encoding;       /* if quantised */
+    int outputs;               /* a multiple of PANEL */
+    int inputs;                /* a multiple of GROUP, or of the weights in a stored block */
+    const float *i16_scales;   /* (outputs,) the scale of each output's weights, in int16 */
+    const uint32_t *i16_terms; /* (outputs,) for Winograd's product, if RoundJob made the weights */
+    Encoding encoding;         /* if quantised */
     /* If the encoding has one: grid_size words, each with four ranks below 8 in its bytes. Then the
      * same entries folded to 16 bits, as `word | word >> 12`. */
     const uint32_t *grid;
@@ -49,14 +50,38 @@ typedef struct {
     const float *bias; /* (weight.outputs,), or NULL */
 } Linear;
 
-/* An int16 row is narrow, and its last float holds its scale.
- *
- * Each row, and each output's int16 weights, are scaled to the Euclidean length I16_LENGTH, not by
+/* Each int16 row, and each output's int16 weights, are scaled by their Euclidean length, not by
  * their largest value. So by the Cauchy-Schwarz inequality no sum of their products can leave 32
- * bits, and a typical value still has as many digits as in float16. */
-enum { I16_LENGTH = INT16_MAX };
+ * bits, and a typical value still has about as many digits as in float16. */
+enum {
+    I16_LENGTH = INT16_MAX, /* of a row, and of an encoder's weights */
+    /* Weights from a RoundJob, and their inputs, keep within these, so that an input plus a weight
+     * fits in 16 bits. The length leaves room for what rounding adds. */
+    I16_ROUNDED_LENGTH = 64000,
+    I16_MAX_WEIGHT = 1 << 13,
+    I16_MAX_INPUT = INT16_MAX - I16_MAX_WEIGHT,
+};
+
+/* Int16 rows lie as (slice, row, input), so that a slice of a block of rows is one run of memory.
+ * A row's first slice ends with a cache line that holds its term and its scale. */
+enum {
+    SLICE = 256,                      /* inputs */
+    SLICE_STRIDE = SLICE / 2 + STRIP, /* floats from one row to the next */
+    I16_BLOCK_ROWS = 128,             /* that pass a slice of weights together */
+};
 
 static inline float *scale_at(Rows rows, int row) { return row_at(rows, row + 1) - 1; }
+static inline uint32_t *term_at(Rows rows, int row) { return (uint32_t *)scale_at(rows, row) - 1; }
+
+/* Rounds packed bfloat16 weights to int16 in place. An item is one panel.
+ *
+ * The scales are powers of two, so only the smallest weights change. The others' 8 digits fit. */
+typedef struct {
+    char *data;
+    float *scales;   /* (outputs,) */
+    uint32_t *terms; /* (outputs,) */
+    int panels, inputs;
+} RoundJob;
 
 /* y = x W' + bias, and then the epilogue. An item is one panel of one block of rows. */
 typedef struct {

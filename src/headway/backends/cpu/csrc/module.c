@@ -277,18 +277,39 @@ static PyObject *variants(PyObject *module, PyObject *unused) {
     return names;
 }
 
-static PyObject *quickest_dtype(PyObject *module, PyObject *args) {
+static PyObject *encoder_dtype(PyObject *module, PyObject *args) {
     const char *name;
     const Kernels *kernels = PyArg_ParseTuple(args, "s", &name) ? find_variant(name) : NULL;
-    if (!kernels) return NULL;
-    return PyUnicode_FromString(kernels->narrows    ? "bfloat16"
-                                : kernels->dots_i16 ? "int16"
-                                                    : "float16");
+    return kernels ? PyUnicode_FromString(kernels->encoder_dtype) : NULL;
+}
+
+static PyObject *round_to_int16(PyObject *module, PyObject *args) {
+    const char *name;
+    PyObject *data, *scales, *terms;
+    if (!PyArg_ParseTuple(args, "sOOO", &name, &data, &scales, &terms)) return NULL;
+    const Kernels *kernels = find_variant(name);
+    Buffers buffers = NULL;
+    ArraySpec spec = {"data", 'H', 3, {PLANES, ANY, ANY}, .writable = true};
+    RoundJob job = {borrow(&buffers, data, &spec)};
+    job.panels = (int)spec.shape[1];
+    job.inputs = (int)spec.shape[2] * PLANES / PANEL;
+    require(spec.shape[2] % PANEL == 0, "data must hold whole groups of inputs");
+    int outputs = job.panels * PANEL;
+    job.scales = borrow(&buffers, scales, &(ArraySpec){"scales", 'f', 1, {outputs}, true});
+    job.terms = borrow(&buffers, terms, &(ArraySpec){"terms", 'I', 1, {outputs}, true});
+    if (!PyErr_Occurred() && kernels->round_weights) {
+        Py_BEGIN_ALLOW_THREADS;
+        for (int panel = 0; panel < job.panels; panel++) kernels->round_weights(&job, panel, 0);
+        Py_END_ALLOW_THREADS;
+    }
+    release_buffers(&buffers);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(kernels->round_weights != NULL);
 }
 
 static PyMethodDef functions[] = {
     {"variants", variants, METH_NOARGS, NULL},
-    {"quickest_dtype", quickest_dtype, METH_VARARGS, NULL},
+    {"encoder_dtype", encoder_dtype, METH_VARARGS, NULL},
+    {"round_to_int16", round_to_int16, METH_VARARGS, NULL},
     {"interleave", interleave, METH_VARARGS, NULL},
     {"read_rows", read_rows, METH_VARARGS, NULL},
     {0},

@@ -25,12 +25,13 @@ typedef struct {
     float *data;
     size_t stride; /* in floats */
     bool narrow;
+    size_t slice_stride; /* in floats, of the int16 rows that matrix.h defines */
 } Rows;
 
 static inline float *row_at(Rows rows, int row) { return rows.data + (size_t)row * rows.stride; }
 
 static inline Rows rows_from(Rows rows, int first) {
-    return (Rows){row_at(rows, first), rows.stride, rows.narrow};
+    return (Rows){row_at(rows, first), rows.stride, rows.narrow, rows.slice_stride};
 }
 
 /* The part of float rows from `column` on. */

@@ -59,7 +59,7 @@ static void take_scratch(Block *block, Arena *arena) {
     self->choices = take_bytes(arena, (size_t)rows * choices_per_row(self) * sizeof(Choice));
     self->groups = take_bytes(arena, (size_t)places * sizeof(Group));
     self->rows = take_bytes(arena, (size_t)places * sizeof(int32_t));
-    self->converted = take_rows(arena, places, self->experts->size, true);
+    self->converted = take_converted(arena, places, self->experts->size);
     /* Quantised down matrices read only the converted rows, so they may overwrite the activated. */
     Arena reused = *arena;
     self->activated = take_activated(self->experts, arena, places);

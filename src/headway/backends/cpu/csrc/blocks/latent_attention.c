@@ -37,7 +37,7 @@ static void take_scratch(Block *block, Arena *arena) {
     self->queries = take_heads(arena, a->heads, a->head_dim);
     self->values = take_heads(arena, a->heads, self->value_dim);
     self->converted =
-        take_rows(arena, arena->max_rows * a->heads, max(self->plain_dim, a->value_dim), true);
+        take_converted(arena, arena->max_rows * a->heads, max(self->plain_dim, a->value_dim));
     self->scratch = take_attention_scratch(a, arena);
 }
 

@@ -13,6 +13,9 @@
  * inputs. multiply_pair sums two such products in each 16-bit lane, dot_pair adds that, and
  * widen_pairs gives `factor` times the sum of each two such lanes.
  *
+ * dot_i16 adds, in each lane, the product of its pair of inputs with its pair of weights, to sums
+ * that hold the bits of integers.
+ *
  * look_up_bytes replaces each byte, which is below 16, with that entry of a table. look_up_quad
  * replaces each lane with the entry of a Matrix's grid that its low or its high half points to.
  *
@@ -25,6 +28,13 @@
 #include "quantised.h"
 #include "tile.h"
 #include "x86.h"
+
+#if DOTS_I16
+#include "int16.h"
+#define ROUND_WEIGHTS round_weights
+#else
+#define ROUND_WEIGHTS NULL
+#endif
 
 #include "attention.h"
 #include "convolution.h"
@@ -40,6 +50,9 @@
 
 _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_ROWS rows");
 
+/* Users store an encoder's vectors, so a build's choice must never change. */
+#define ENCODER_DTYPE (NARROWS ? "bfloat16" : DOTS_I16 && LANES == 8 ? "int16" : "float16")
+
 #define KERNELS(title, test)                                                                       \
     {                                                                                              \
         .name = title,                                                                             \
@@ -49,7 +62,8 @@ _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_R
         .converts_for = converts_for,                                                              \
         .crosses = crosses,                                                                        \
         .narrows = NARROWS,                                                                        \
-        .dots_i16 = DOTS_I16,                                                                      \
+        .encoder_dtype = ENCODER_DTYPE,                                                            \
+        .round_weights = ROUND_WEIGHTS,                                                            \
         .convert = convert,                                                                        \
         .matmul = matmul,                                                                          \
         .norm = norm,                                                                              \

@@ -1,6 +1,8 @@
 /* Functions of vectors, over the primitives that each build defines. */
 #pragma once
 
+INLINE vec magnitude(vec x) { return (vec)((uvec)x & 0x7fffffff); }
+
 /* e^x within 3e-7 of the true value. Exactly 0 below -64, which keeps denormals out of sums. */
 INLINE vec exponential(vec x) {
     const vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */

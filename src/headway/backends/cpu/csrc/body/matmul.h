@@ -1,12 +1,12 @@
 /* Matrix multiplication, over weights in the layout that matrix.h defines. */
 #pragma once
 
-enum { PREFETCH_DISTANCE = 256 }; /* in bytes */
+/* In bytes, for a lone tile. More rows leave the core less room to run ahead by itself. */
+INLINE int prefetch_distance(int rows) { return 256 * min(rows, 4); }
 
 INLINE void multiply_tile(int rows, Type type, float out[][PANEL], const Matmul *job, int first,
                           Strips w) {
-    /* With few rows the whole panel fits in registers, and hides the latency of each sum. */
-    const int strips = rows * 2 <= TILE_ROWS * TILE_STRIPS ? 2 : 1;
+    const int strips = tile_strips(rows);
     const float *inputs[TILE_ROWS];
     UNROLLED_FOR (int r = 0; r < rows; r++) inputs[r] = row_at(job->x, x_row(job, first + r));
     w.group_stride = pair_bytes(type);
@@ -24,7 +24,7 @@ INLINE void multiply_tile(int rows, Type type, float out[][PANEL], const Matmul 
 /* Out of line, so that nothing else competes with the inner loops for registers. */
 __attribute__((noinline)) static void multiply(float out[][PANEL], const Matmul *job, int first,
                                                int rows, const Strips *w) {
-    UNROLLED_FOR (Type type = BF16; type <= (DOTS_I16 ? I16 : F32); type++)
+    UNROLLED_FOR (Type type = BF16; type <= F32; type++)
         if (type == job->w->type)
             WITH_CONSTANT_ROWS(rows, multiply_tile, type, out, job, first, *w);
 }
@@ -105,7 +105,7 @@ static void plain_item(const Matmul *job, int panel, int row, int end) {
     Strips w = {
         .at = {first, first + plane * (GROUP / 2)},
         .pair_stride = (size_t)plane,
-        .ahead = tiles == 1 ? PREFETCH_DISTANCE : run,
+        .ahead = tiles == 1 ? prefetch_distance(end - row) : run,
         .ahead_step = pace - pair,
     };
     for (; tiles > 0; tiles--, w.ahead += groups * pace) {
@@ -117,10 +117,55 @@ static void plain_item(const Matmul *job, int panel, int row, int end) {
     }
 }
 
+#if DOTS_I16
+/* A slice of the panel stays in the L1 cache while all the rows pass it, and meanwhile their tiles
+ * fetch the next slice between them. Few tiles each take a part of every plane. Many take a plane
+ * each, which leaves their loops fewer instructions. */
+static void i16_block(const Matmul *job, int panel, int first, int end) {
+    int inputs = job->w->inputs, tiles = ceil_div(end - first, TILE_ROWS);
+    int planes_at_once = tile_strips(TILE_ROWS) * GROUP / 2;
+    ptrdiff_t pair = (ptrdiff_t)pair_bytes(I16), run = inputs / GROUP * pair;
+    ptrdiff_t plane = job->w->outputs / PANEL * run;
+    SliceTile tile = {.w.pair_stride = (size_t)plane, .fetches_all = tiles < planes_at_once};
+    ptrdiff_t pace = ceil_div((int)pair, tile.fetches_all ? tiles : tiles / planes_at_once);
+    tile.w.ahead_step = pace - pair;
+    int fewest = (end - first) / tiles, fuller_tiles = (end - first) % tiles;
+
+    _Alignas(64) float sums[I16_BLOCK_ROWS][PANEL], gathered[TILE_ROWS][SLICE_STRIDE];
+    for (int k = 0; k < inputs; k += SLICE) {
+        tile.depth = min(SLICE, inputs - k);
+        tile.w.at[0] = job->w->data + panel * run + k / GROUP * pair;
+        tile.w.at[1] = tile.w.at[0] + plane * (GROUP / 2);
+        bool is_last = k + SLICE >= inputs;
+        for (int t = 0, row = first; t < tiles; t++) {
+            int rows = fewest + (t < fuller_tiles), groups = tile.depth / GROUP;
+            int part = tile.fetches_all ? t : t / planes_at_once;
+            tile.w.ahead = tiles == 1 ? prefetch_distance(rows) : groups * (pair + part * pace);
+            if (!tile.fetches_all) tile.w.ahead += t % planes_at_once * plane;
+            tile.x = slice_of_rows(job, row, rows, k, gathered);
+            float (*own)[PANEL] = &sums[row - first];
+            if (k == 0) start_sums(own, job, row, rows, panel);
+            if (is_last) prefetch_outputs(job, row, rows, panel);
+            add_slice(own, job->w, rows, &tile);
+            for (int r = 0; is_last && r < rows; r++) write_row(job, row + r, panel, own[r]);
+            row += rows;
+        }
+    }
+}
+
+static void i16_item(const Matmul *job, int panel, int row, int end) {
+    for (; row < end; row += I16_BLOCK_ROWS)
+        i16_block(job, panel, row, min(row + I16_BLOCK_ROWS, end));
+}
+#endif
+
 static void matmul(const void *argument, int item, int thread) {
     const Matmul *job = argument;
     int panels = job->w->outputs / PANEL, row = item / panels * job->block_rows;
     int end = min(row + job->block_rows, job->rows);
+#if DOTS_I16
+    if (job->w->type == I16) return i16_item(job, item % panels, row, end);
+#endif
     (job->w->type == QUANTISED ? quantised_item : plain_item)(job, item % panels, row, end);
 }
 
@@ -133,13 +178,9 @@ static void convert_row(const ConvertJob *job, int row) {
         return;
     }
 #if DOTS_I16
-    float inverse = I16_LENGTH * inverse_rms(x, 0, width, 1, 1e-30f);
-    for (int c = 0; c < width; c += LANES)
-        store_i16((half *)row_at(job->out, row) + c, load(x + c) * inverse);
-    *scale_at(job->out, row) = 1.0f / inverse; /* integers cannot hold NaN, so this passes it on */
-#else
-    for (int c = 0; c < width; c += LANES) put(job->out, row, c, load(x + c));
+    if (job->w->type == I16) return round_row(job->out, row, x, job->w);
 #endif
+    for (int c = 0; c < width; c += LANES) put(job->out, row, c, load(x + c));
 }
 
 static void convert(const void *argument, int item, int thread) {

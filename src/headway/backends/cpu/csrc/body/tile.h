@@ -20,6 +20,9 @@ typedef struct {
 
 INLINE size_t pair_bytes(Type type) { return 2 * STRIP * type_size(type); }
 
+/* With few rows the whole panel fits in registers, and hides the latency of each sum. */
+INLINE int tile_strips(int rows) { return rows * 2 <= TILE_ROWS * TILE_STRIPS ? 2 : 1; }
+
 /* Calls `function(n, ...)` with a constant n equal to `rows`. */
 #define WITH_CONSTANT_ROWS(rows, function, ...)                                                    \
     do {                                                                                           \
@@ -61,20 +64,6 @@ INLINE void add_pair(Sums *sums, int rows, int strips, Type type, const float *c
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int s = 0; s < strips; s++)
                 sums->v[r][s] = dot_bf16((const half *)x[r] + k, w->at[s] + offset, sums->v[r][s]);
-        return;
-    }
-#endif
-#if DOTS_I16
-    if (type == I16) {
-        vec weights[PANEL_VECS];
-        UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
-            weights[j] = load(w->at[j / STRIP_VECS] + offset + j % STRIP_VECS * sizeof(vec));
-        UNROLLED_FOR (int r = 0; r < rows; r++) {
-            uint32_t pair;
-            memcpy(&pair, (const half *)x[r] + k, sizeof pair);
-            UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
-                sums->v[r][j] = dot_i16((vec)(pair + (uvec){0}), weights[j], sums->v[r][j]);
-        }
         return;
     }
 #endif

@@ -45,12 +45,10 @@ INLINE void store_i16(void *to, vec v) {
         to, _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
 
-/* Adds, in each lane, the product of its pair of inputs with its pair of weights. `sums` holds the
- * bits of integers. The two instructions do twice the work of an FMA, and use more of the ports. */
 INLINE vec dot_i16(vec inputs, vec weights, vec sums) {
 #if DOTS_QUADS
     __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(inputs), "x"(weights));
-#else
+#else /* these two do twice the work of an FMA, and use more of the ports */
     vec products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
             : "+x"(sums), "=&x"(products)

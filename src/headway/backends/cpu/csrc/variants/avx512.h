@@ -25,7 +25,8 @@ INLINE svec load_i8_pairs(const void *from) {
 
 INLINE vec dot_i16(vec inputs, vec weights, vec sums) {
 #if DOTS_QUADS
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+    /* Volatile, or the compiler reorders a tile and runs out of registers. */
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
 #else
     vec products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
@@ -55,6 +56,10 @@ INLINE uvec look_up_quad(const uint32_t *grid, int size, uvec indices, bool high
     }
     uvec entries = half_of((uvec)found[0], high);
     return (entries | entries << 12) & 0x0f0f0f0f;
+}
+
+INLINE void store_i16(void *to, vec v) {
+    _mm256_storeu_si256(to, _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(v)));
 }
 
 #if DOTS_QUADS

@@ -7,7 +7,7 @@ static bool supported(void) {
 
 BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,avx512bf16,fma,prfchw")
 #define NARROWS 1
-#define DOTS_I16 0
+#define DOTS_I16 1
 #define DOTS_QUADS 1
 #define USES_WINOGRAD __builtin_cpu_is("amd") /* Intel adds on the ports that multiply */
 #include "avx512.h"

@@ -7,7 +7,7 @@ static bool supported(void) {
 
 BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,fma,prfchw")
 #define NARROWS 0
-#define DOTS_I16 0
+#define DOTS_I16 1
 #define DOTS_QUADS 1
 #include "avx512.h"
 

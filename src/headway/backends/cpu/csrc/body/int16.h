@@ -1,0 +1,211 @@
+/* Products in int16: the rounding of their inputs and weights, and their inner loop. matrix.h
+ * defines the scales and the layouts.
+ *
+ * The sums are exact, so their order is free. Zen multiplies on two of its four vector pipes, and
+ * Winograd's inner product gives the other two work, with one multiplication in place of two:
+ *
+ *     x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
+ *
+ * The sums of x0 x1 and of w0 w1 are the row's and the output's `terms`, which are computed once.
+ * All of this holds modulo 2^32, so only the result has to fit.
+ */
+#pragma once
+
+#if defined(USES_WINOGRAD)
+INLINE bool uses_winograd(const Matrix *w) { return USES_WINOGRAD && w->i16_terms; }
+#else
+INLINE bool uses_winograd(const Matrix *w) { return false; }
+#endif
+
+/* ---- Rounding ---- */
+
+/* What a row is multiplied by before it is rounded. */
+INLINE float i16_factor(const float *x, const Matrix *w) {
+    float factor = I16_LENGTH * inverse_rms(x, 0, w->inputs, 1, 1e-30f);
+    if (!w->i16_terms) return factor;
+    vec tops = splat(0);
+    for (int c = 0; c < w->inputs; c += LANES) tops = larger(tops, magnitude(load(x + c)));
+    float top = lane_max(tops);
+    return top * factor > I16_MAX_INPUT ? I16_MAX_INPUT / top : factor;
+}
+
+static void round_row(Rows out, int row, const float *x, const Matrix *w) {
+    float factor = i16_factor(x, w);
+    uint32_t term = 0;
+    for (int first = 0; first < w->inputs; first += SLICE) {
+        int16_t *q = (int16_t *)(row_at(out, row) + first / SLICE * out.slice_stride);
+        int depth = min(SLICE, w->inputs - first);
+        for (int c = 0; c < depth; c += LANES) store_i16(q + c, load(x + first + c) * factor);
+        if (!uses_winograd(w)) continue;
+        for (int c = 0; c < depth; c += 4)
+            term += (uint32_t)(q[c] * q[c + 2]) + (uint32_t)(q[c + 1] * q[c + 3]);
+    }
+    *scale_at(out, row) = 1.0f / factor; /* integers cannot hold NaN, so this passes it on */
+    *term_at(out, row) = term;
+}
+
+/* The least power of two that brings each of LANES outputs within the limits of rounded weights.
+ * `pairs` is their place in the first of a strip's planes. */
+INLINE vec rounded_scales(const char *pairs, size_t run, size_t plane) {
+    vec squares[GROUP / 2] = {0}, tops[GROUP / 2] = {0};
+    for (size_t at = 0; at < run; at += pair_bytes(BF16))
+        UNROLLED_FOR (size_t pair = 0; pair < GROUP / 2; pair++)
+            UNROLLED_FOR (int second = 0; second < 2; second++) {
+                vec w = weights_at(BF16, pairs + pair * plane + at, 0, second);
+                squares[pair] = multiply_add(w, w, squares[pair]);
+                tops[pair] = larger(tops[pair], magnitude(w));
+            }
+    vec lengths = splat(0), least = splat(0x1p-60f); /* the squares of smaller weights vanish */
+    for (int pair = 0; pair < GROUP / 2; pair++) {
+        lengths += squares[pair];
+        least = larger(least, tops[pair] / (float)I16_MAX_WEIGHT);
+    }
+    for (int i = 0; i < LANES; i++) lengths[i] = sqrtf(lengths[i]);
+    least = larger(least, lengths / (float)I16_ROUNDED_LENGTH);
+    vec powers = (vec)(((uvec)least + 0x007fffff) & 0x7f800000);
+    return powers + (lengths - lengths); /* NaN, if a weight is not finite */
+}
+
+INLINE vec round_pairs(char *pairs, vec factors) {
+    const vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
+    uvec first = (uvec)multiply_add(weights_at(BF16, pairs, 0, 0), factors, rounder);
+    uvec second = (uvec)multiply_add(weights_at(BF16, pairs, 0, 1), factors, rounder);
+    vec words = (vec)((first & 0xffff) | second << 16);
+    store(pairs, words);
+    return words;
+}
+
+static void round_weights(const void *argument, int panel, int thread) {
+    const RoundJob *job = argument;
+    size_t run = (size_t)job->inputs / GROUP * pair_bytes(BF16), plane = (size_t)job->panels * run;
+    for (int column = 0; column < PANEL; column += LANES) {
+        char *pairs = job->data + column / STRIP * (GROUP / 2) * plane + panel * run +
+                      column % STRIP * sizeof(uint32_t);
+        vec scales = rounded_scales(pairs, run, plane), factors = 1.0f / scales, terms = splat(0);
+        for (size_t at = 0; at < run; at += pair_bytes(BF16))
+            UNROLLED_FOR (size_t pair = 0; pair < GROUP / 2; pair += 2)
+                terms = dot_i16(round_pairs(pairs + pair * plane + at, factors),
+                                round_pairs(pairs + (pair + 1) * plane + at, factors), terms);
+        store(job->scales + panel * PANEL + column, scales);
+        store(job->terms + panel * PANEL + column, terms);
+    }
+}
+
+/* ---- The inner loop ---- */
+
+/* Five rows of eight take Winograd's product. That leaves about as many additions as
+ * multiplications, and spreads them evenly. */
+INLINE bool is_winograd_row(int row) { return 0xda >> row & 1; }
+
+INLINE vec splat_pair(const float *x, int row, int pair) {
+    uint32_t inputs;
+    memcpy(&inputs, x + row * SLICE_STRIDE + pair, sizeof inputs);
+    return (vec)(inputs + (uvec){0});
+}
+
+INLINE void load_pair_weights(vec weights[], int strips, const Strips *w, int pair) {
+    UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
+        weights[j] =
+            load(w->at[j / STRIP_VECS] + pair * w->pair_stride + j % STRIP_VECS * sizeof(vec));
+}
+
+/* Adds one pair of the group that starts at `x`. */
+INLINE void add_i16_pair(Sums *sums, int rows, int strips, const float *x, const Strips *w,
+                         int pair) {
+    vec weights[PANEL_VECS];
+    load_pair_weights(weights, strips, w, pair);
+    UNROLLED_FOR (int r = 0; r < rows; r++) {
+        vec inputs = splat_pair(x, r, pair);
+        UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
+            sums->v[r][j] = dot_i16(inputs, weights[j], sums->v[r][j]);
+    }
+}
+
+INLINE vec add_halves(vec a, vec b) {
+    typedef uint16_t halves __attribute__((vector_size(sizeof(vec))));
+    return (vec)((halves)a + (halves)b);
+}
+
+/* Adds that pair and the next. */
+INLINE void add_winograd_pairs(Sums *sums, int rows, int strips, const float *x, const Strips *w,
+                               int pair) {
+    vec w0[PANEL_VECS], w1[PANEL_VECS];
+    load_pair_weights(w0, strips, w, pair);
+    load_pair_weights(w1, strips, w, pair + 1);
+    UNROLLED_FOR (int r = 0; r < rows; r++) {
+        vec x0 = splat_pair(x, r, pair), x1 = splat_pair(x, r, pair + 1);
+        UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
+            sums->v[r][j] =
+                is_winograd_row(r)
+                    ? dot_i16(add_halves(x0, w1[j]), add_halves(x1, w0[j]), sums->v[r][j])
+                    : dot_i16(x1, w1[j], dot_i16(x0, w0[j], sums->v[r][j]));
+    }
+}
+
+/* A few rows, and the weights that they meet in one slice of the inputs. */
+typedef struct {
+    const float *x; /* rows of SLICE_STRIDE */
+    Strips w;
+    int depth;
+    bool fetches_all; /* whether the tile prefetches from every plane, or from one */
+} SliceTile;
+
+INLINE void add_slice_tile(int rows, bool winograd, bool fetches_all, float out[][PANEL],
+                           const SliceTile *tile) {
+    const int strips = tile_strips(rows);
+    for (int first = 0; first < PANEL / STRIP; first += strips) {
+        Strips w = tile->w;
+        w.at[0] = tile->w.at[first];
+        Sums sums;
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
+                sums.v[r][j] = load(&out[r][first * STRIP + j * LANES]);
+        for (const float *x = tile->x, *end = x + tile->depth / 2; x < end; x += GROUP / 2) {
+            if (!fetches_all) __builtin_prefetch(w.at[0] + w.ahead);
+            UNROLLED_FOR (int pair = 0; pair < GROUP / 2; pair++) {
+                if (fetches_all)
+                    UNROLLED_FOR (int s = 0; s < strips; s++)
+                        __builtin_prefetch(w.at[s] + w.ahead + pair * w.pair_stride);
+                if (!winograd) add_i16_pair(&sums, rows, strips, x, &w, pair);
+                else if (pair % 2 == 0) add_winograd_pairs(&sums, rows, strips, x, &w, pair);
+            }
+            UNROLLED_FOR (int s = 0; s < strips; s++) w.at[s] += pair_bytes(I16);
+            w.ahead += w.ahead_step;
+        }
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
+                store(&out[r][first * STRIP + j * LANES], sums.v[r][j]);
+    }
+}
+
+/* Out of line, so that nothing else competes with the inner loops for registers. */
+__attribute__((noinline)) static void add_slice(float out[][PANEL], const Matrix *w, int rows,
+                                                const SliceTile *tile) {
+    UNROLLED_FOR (int winograd = 0; winograd < 2; winograd++)
+        UNROLLED_FOR (int all = 0; all < 2; all++)
+            if (winograd == uses_winograd(w) && all == tile->fetches_all)
+                WITH_CONSTANT_ROWS(rows, add_slice_tile, winograd, all, out, tile);
+}
+
+/* The slice from input `k` on of a tile's rows. Rows that lie apart are copied into `gathered`. */
+INLINE const float *slice_of_rows(const Matmul *job, int first, int rows, int k,
+                                  float gathered[][SLICE_STRIDE]) {
+    const float *slice = job->x.data + k / SLICE * job->x.slice_stride;
+    if (!job->x_rows || rows == 1) return slice + (size_t)x_row(job, first) * SLICE_STRIDE;
+    for (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int c = 0; c < SLICE / 2; c += LANES)
+            store(&gathered[r][c], load(slice + (size_t)x_row(job, first + r) * SLICE_STRIDE + c));
+    return gathered[0];
+}
+
+/* Starts the sums of a tile's rows from what their products will add too much. */
+INLINE void start_sums(float out[][PANEL], const Matmul *job, int first, int rows, int panel) {
+    for (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int c = 0; c < PANEL; c += LANES) {
+            uvec excess = {0};
+            if (uses_winograd(job->w) && is_winograd_row(r))
+                excess = (uvec)load(job->w->i16_terms + panel * PANEL + c) +
+                         *term_at(job->x, x_row(job, first + r));
+            store(&out[r][c], (vec)-excess);
+        }
+}
