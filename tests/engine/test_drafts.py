@@ -32,8 +32,17 @@ from tests.scheduling.tokens.fake_model import FakeEngine
 from tests.tiny import BOS, END_OF_TURN, NUM_TOKENS
 
 CONTEXT = 112
-EXAMPLES = 8
-MODELS = {"dense": None, "sliding": gemma4.A4B, "recurrent": qwen3_5.MOE, "sparse": qwen4.SMALL}
+EXAMPLES = 10
+ENDINGS = ["stop", "stop string", "length", "line limit"]
+EVENTS = [*ENDINGS, "rejected", "paused drafts", "preempted", "cache hit"]
+"""Each must happen to each model, or the test proves less than it seems to."""
+MODELS = {
+    "dense": (None, "auto"),
+    "sliding": (gemma4.A4B, "int8"),
+    "recurrent": (qwen3_5.MOE, "auto"),
+    "sparse": (qwen4.SMALL, "auto"),
+}
+"""A published case, and the type of its KV cache. All but the first have experts."""
 UNUSED = BOS
 """It is never sampled, and its embedding is not finite, as that of an untrained token may be."""
 BAD_TOKENS = [UNUSED, UNUSED, END_OF_TURN, -1, NUM_TOKENS, 10**6, 2**40]
@@ -52,8 +61,10 @@ TOOLS = [Tool("pet", None, PET, strict=True)]
 class Kernels:
     """A stage on the C kernels, which pauses where `FakePipeline` says."""
 
-    def __init__(self, folder, layers=None, capacity=None):
-        options = BackendOptions(CONTEXT, 8, None, NUM_TOKENS, [UNUSED], capacity, threads=1)
+    def __init__(self, folder, dtype, layers=None, capacity=None):
+        options = BackendOptions(
+            CONTEXT, 8, None, NUM_TOKENS, [UNUSED], capacity, threads=1, kv_cache_dtype=dtype
+        )
         self._backend = CpuBackend(Checkpoint.open(folder, layers), options)
         self.capacity = self._backend.capacity
         self.layers_until_pause = None
@@ -94,10 +105,12 @@ def models(tmp_path_factory, published):
 
     @cache
     def model(name):
-        folder = published(MODELS[name]) if MODELS[name] else dense
-        whole, spec = Kernels(folder), Checkpoint.open(folder).spec
+        case, dtype = MODELS[name]
+        folder = published(case) if case else dense
+        whole, spec = Kernels(folder, dtype), Checkpoint.open(folder).spec
         halves = range(cut := spec.cuts[len(spec.cuts) // 2]), range(cut, len(spec.layers))
-        return Model(whole, [Kernels(folder, half, whole.capacity) for half in halves], inputs)
+        stages = [Kernels(folder, dtype, half, whole.capacity) for half in halves]
+        return Model(whole, stages, inputs)
 
     with pytest.MonkeyPatch.context() as patch:  # so that masks keep up on a busy machine too
         patch.setattr(MaskPlanner, "draft_seconds", lambda *_: 60)
@@ -162,7 +175,7 @@ class Scenario:
 
     def add_request(self):
         rng, inputs = self.rng, self.model.inputs
-        params, limits = self.random_params(), rng.choice([None] * 5 + [LineLimits(min_indent=1)])
+        params, limits = self.random_params(), rng.choice([None, None, LineLimits(min_indent=1)])
         prompt = rng.choice([self.random_chat, self.random_prompt, self.random_prompt])()
         if getattr(prompt, "tool_options", None):
             params = replace(params, structured_outputs=None)
@@ -179,7 +192,9 @@ class Scenario:
         self.expected[request.id] = deltas[given:]
         self.texts[request.id] = [*request.prompt, *reply]
         self.prompts += [self.texts[request.id], self.decoy(self.texts[request.id])]
-        self.seen.update([deltas[-1].stop_string and "stop string", deltas[-1].finish_reason])
+        reason = "stop string" if deltas[-1].stop_string else deltas[-1].finish_reason
+        is_cut = reason == "length" and len(reply) < request.max_tokens
+        self.seen["line limit" if is_cut else reason] += 1
 
     def random_params(self):
         rng = self.rng
@@ -192,7 +207,7 @@ class Scenario:
             "frequency_penalty": 0.7,
             "presence_penalty": -1,
             "repetition_penalty": 1.3,
-            "logit_bias": {newline: 2.5, END_OF_TURN: 1.5},
+            "logit_bias": {newline: 4, END_OF_TURN: 1.5},
             "stop": ["e t", "ou", "s", "9"],
             "stop_token_ids": range(50, 60),
             "prompt_logprobs": 1,
@@ -233,7 +248,7 @@ class Scenario:
 
     def new_engine(self):
         rng, model = self.rng, self.model
-        capacity, pages = model.whole.capacity, rng.choice([7, 10, 16, 40])
+        capacity, pages = model.whole.capacity, rng.choice([7, 9, 12, 40])
         is_split = rng.random() < 0.4
         engine = model.engine(
             backends=model.stages if is_split else None,
@@ -288,8 +303,7 @@ def test_no_drafter_changes_a_reply(models, name):
 
     check()
     assert seen["tokens"] > 1.3 * seen["decodes"], "drafts were accepted"
-    events = ["rejected", "paused drafts", "preempted", "cache hit", "stop", "length"]
-    assert [event for event in events if seen[event] <= 0] == []
+    assert [event for event in EVENTS if seen[event] <= 0] == []
 
 
 @pytest.mark.parametrize("name", ["sliding", "recurrent"])
