@@ -208,7 +208,7 @@ class Scenario:
             "presence_penalty": -1,
             "repetition_penalty": 1.3,
             "logit_bias": {newline: 4, END_OF_TURN: 1.5},
-            "stop": ["e t", "ou", "s", "9"],
+            "stop": ["e t", "ou", *"sain9"],
             "stop_token_ids": range(50, 60),
             "prompt_logprobs": 1,
             "structured_outputs": StructuredOutputsParams(**rng.choice(SHAPES)),
