@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import variants
@@ -18,7 +17,7 @@ from headway.backends.cpu.memory import (
     require_scratch,
 )
 from headway.backends.cpu.model import CpuModel, describe
-from headway.backends.cpu.packing import BF16_AS_INT16
+from headway.backends.cpu.packing import BF16_AS_INT16, aligned_rows
 from headway.backends.cpu.placement import place_threads, placements_for
 from headway.backends.cpu.sampler import CpuSampler, output_rows
 from headway.backends.interface import (
@@ -89,7 +88,7 @@ class CpuBackend:
 
     def begin(self, batch: ForwardBatch) -> "CpuPass":
         model = self._model
-        hidden = np.zeros((len(batch.tokens), model.columns), np.float32)
+        hidden = aligned_rows(len(batch.tokens), model.columns)
         layers, draft_head = range(len(model.spec.layers)), self._draft_head
         embedded = None
         if batch.trimmed_slots:

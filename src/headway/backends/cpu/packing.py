@@ -69,6 +69,14 @@ def reserve(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     return array
 
 
+def aligned_rows(rows: int, columns: int) -> NDArray[np.float32]:
+    """Zeros from the start of a cache line. NumPy's own start in the middle of one, so each panel
+    of outputs would share a line with the next, which another thread may be writing."""
+    memory = np.zeros(rows * columns + CACHE_LINE // 4, np.float32)
+    start = -memory.ctypes.data % CACHE_LINE // 4
+    return memory[start : start + rows * columns].reshape(rows, columns)
+
+
 class PackedMatrix(NamedTuple):
     """A matrix, padded with zeros to whole panels."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu._kernels import PANEL, Transformer
-from headway.backends.cpu.packing import round_up
+from headway.backends.cpu.packing import aligned_rows, round_up
 from headway.backends.interface import (
     BackendOptions,
     ForwardBatch,
@@ -51,7 +51,7 @@ class CpuSampler:
         self._num_tokens = min(options.num_tokens, vocab_size)
         self._unused = np.array([t for t in options.unused_tokens if t < vocab_size], np.intp)
         width = round_up(vocab_size, PANEL)
-        self._logits = np.empty((min(max(LOGITS_BYTES // (4 * width), 8), 128), width), np.float32)
+        self._logits = aligned_rows(min(max(LOGITS_BYTES // (4 * width), 8), 128), width)
 
     def sample(self, batch: ForwardBatch, hidden: Floats) -> list[SequenceOutput]:
         """`hidden` starts with the batch's `output_rows`."""
