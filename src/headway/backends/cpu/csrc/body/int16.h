@@ -21,26 +21,37 @@ INLINE bool uses_winograd(const Matrix *w) { return false; }
 
 /* What a row is multiplied by before it is rounded. */
 INLINE float i16_factor(const float *x, const Matrix *w) {
-    float factor = I16_LENGTH * inverse_rms(x, 0, w->inputs, 1, 1e-30f);
-    if (!w->i16_terms) return factor;
-    vec tops = splat(0);
-    for (int c = 0; c < w->inputs; c += LANES) tops = larger(tops, magnitude(load(x + c)));
-    float top = lane_max(tops);
-    return top * factor > I16_MAX_INPUT ? I16_MAX_INPUT / top : factor;
+    vec squares = splat(0), tops = splat(0);
+    for (int c = 0; c < w->inputs; c += LANES) {
+        vec v = load(x + c);
+        squares = multiply_add(v, v, squares);
+        tops = larger(tops, magnitude(v));
+    }
+    float factor = I16_LENGTH * (1.0f / sqrtf(lane_sum(squares) + 1e-30f)), top = lane_max(tops);
+    return w->i16_terms && top * factor > I16_MAX_INPUT ? I16_MAX_INPUT / top : factor;
+}
+
+/* Adds x0 x1 of each two pairs of a slice, in the even lanes. It pads the slice with zeros. */
+INLINE vec add_terms(vec terms, half *slice, int depth) {
+    typedef uint64_t quads __attribute__((vector_size(sizeof(vec))));
+    store_i16(slice + depth, splat(0));
+    for (int c = 0; c < depth; c += 2 * LANES)
+        terms = dot_i16(load(slice + c), (vec)((quads)load(slice + c) >> 32), terms);
+    return terms;
 }
 
 static void round_row(Rows out, int row, const float *x, const Matrix *w) {
     float factor = i16_factor(x, w);
-    uint32_t term = 0;
+    vec terms = splat(0);
     for (int first = 0; first < w->inputs; first += SLICE) {
-        int16_t *q = (int16_t *)(row_at(out, row) + first / SLICE * out.slice_stride);
+        half *q = (half *)(row_at(out, row) + first / SLICE * out.slice_stride);
         int depth = min(SLICE, w->inputs - first);
         for (int c = 0; c < depth; c += LANES) store_i16(q + c, load(x + first + c) * factor);
-        if (!uses_winograd(w)) continue;
-        for (int c = 0; c < depth; c += 4)
-            term += (uint32_t)(q[c] * q[c + 2]) + (uint32_t)(q[c + 1] * q[c + 3]);
+        if (uses_winograd(w)) terms = add_terms(terms, q, depth);
     }
     *scale_at(out, row) = 1.0f / factor; /* integers cannot hold NaN, so this passes it on */
+    uint32_t term = 0;
+    UNROLLED_FOR (int i = 0; i < LANES; i += 2) term += ((uvec)terms)[i];
     *term_at(out, row) = term;
 }
 
