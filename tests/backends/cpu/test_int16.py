@@ -21,7 +21,7 @@ def hard_rows(count):
     return rows
 
 
-def multiplier(variant, weights):
+def multiplier(variant, weights, threads=1):
     """Multiplies rows by `weights`, as a model's head, after an RMS norm."""
     packed = Packer(variant).matrix(INPUTS, weights, dtype=BF16_AS_INT16)
     if packed.dtype != "int16":
@@ -31,7 +31,7 @@ def multiplier(variant, weights):
     branch |= {"residual_scale": 1.0, "gate": inward, "up": inward, "down": outward}
     kernels = transformer(
         variant=variant,
-        threads=3,
+        threads=threads,
         max_rows=300,
         hidden_size=INPUTS,
         layers=({"mixer": branch, "ffn": branch},),
@@ -45,7 +45,7 @@ def multiplier(variant, weights):
     return multiply
 
 
-def test_products_neither_overflow_nor_depend_on_the_batch(variant):
+def test_products_neither_overflow_nor_depend_on_the_batch_or_threads(variant):
     sizes = np.geomspace(1e-6, 1e6, 128)[:, None]
     weights = (hard_rows(128) * sizes).astype(ml_dtypes.bfloat16)
     multiply, rows = multiplier(variant, weights), hard_rows(300)
@@ -56,6 +56,7 @@ def test_products_neither_overflow_nor_depend_on_the_batch(variant):
     assert errors[:-64, :-64].max() < 6e-5  # inputs in bfloat16 would err five times as much
     apart = [multiply(part) for part in np.split(rows, np.cumsum([*range(1, 18), 67, 73]))]
     np.testing.assert_array_equal(np.vstack(apart), together)
+    np.testing.assert_array_equal(multiplier(variant, weights, threads=48)(rows), together)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -50,8 +50,25 @@ Norm read_rms_norm(Transformer *model, PyObject *block, const char *name, int wi
     return norm;
 }
 
+/* A kernel's rows, a few to an item. */
+typedef struct {
+    Work *kernel;
+    const void *job;
+    int rows, rows_per_item;
+} RowItems;
+
+static void run_rows(const void *argument, int item, int thread) {
+    const RowItems all = *(const RowItems *)argument;
+    int first = item * all.rows_per_item;
+    for (int row = first; row < min(first + all.rows_per_item, all.rows); row++)
+        all.kernel(all.job, row, thread);
+}
+
 void run_by_rows(const Transformer *model, Work *kernel, const void *job, int rows) {
-    pool_run(model->pool, kernel, job, ceil_div(rows, ROWS_PER_ITEM));
+    enum { FEW = 4 }; /* rows that one thread runs sooner than several can share them */
+    int rows_per_item = rows <= FEW ? FEW : min(FEW, ceil_div(rows, model->threads));
+    RowItems all = {kernel, job, rows, rows_per_item};
+    pool_run(model->pool, run_rows, &all, ceil_div(rows, rows_per_item));
 }
 
 void run_norm(const Transformer *model, NormJob job) {
@@ -66,11 +83,11 @@ typedef struct {
     GroupGains gains;
 } GroupedNorm;
 
-static void run_grouped_norm_item(const void *argument, int item, int thread) {
+static void run_grouped_norm_item(const void *argument, int row, int thread) {
     const GroupedNorm *all = argument;
     NormJob job = all->first;
     for (int group = 0; group < all->groups; group++) {
-        all->kernel(&job, item, thread);
+        all->kernel(&job, row, thread);
         job.out = columns_from(job.out, job.width);
         job.x = columns_from(job.x, job.width);
         if (all->gains == GAIN_PER_GROUP) job.norm.gain += job.width;

@@ -93,7 +93,7 @@ static inline Rows part_of(const Projection *projection, Rows out, int part) {
 
 /* ---- Steps that blocks are made of. Each returns when its work is done. ---- */
 
-/* Runs a kernel whose item is ROWS_PER_ITEM rows. */
+/* Runs a kernel whose item is one row, and too little work to be worth claiming alone. */
 void run_by_rows(const Transformer *model, Work *kernel, const void *job, int rows);
 
 /* A job without a `size` norms whole rows of the residual stream. */

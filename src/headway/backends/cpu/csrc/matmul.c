@@ -3,6 +3,8 @@
 
 /* A block of input rows stays in a core's L2 cache while the weights stream past it. */
 enum { ROW_BLOCK_BYTES = 256 << 10 };
+/* Fetching and decoding a panel takes about as long as multiplying this many rows by it. */
+enum { PANEL_COST_IN_ROWS = 12 };
 
 static void read_type(Matrix *w, PyObject *dtype) {
     static const char *const types[] = {"bfloat16", "float16", "float32", "int16", NULL};
@@ -100,26 +102,40 @@ Rows convert_input(const Transformer *model, const Matrix *w, Rows out, Rows x, 
         out.stride = SLICE_STRIDE;
         out.slice_stride = out.stride * (size_t)rows;
     }
-    ConvertJob job = {out, x, w, rows};
+    ConvertJob job = {out, x, w};
     run_by_rows(model, model->kernels->convert, &job, rows);
     return job.out;
 }
 
-/* Cuts the converted input into blocks of rows, and returns the number of items. */
-static int cut_items(const Transformer *model, Matmul *job) {
-    bool is_quantised = job->w->type == QUANTISED;
-    int tile = is_quantised ? ROWS_PER_DECODE : model->kernels->tile_rows;
-    int tiles = ceil_div(job->rows, tile), row_bytes = job->w->inputs * (job->x.narrow ? 2 : 4);
-    int blocks = ceil_div(tiles, max(is_quantised ? 2 : 4, ROW_BLOCK_BYTES / row_bytes / tile));
-    if (job->w->type == I16) blocks = ceil_div(tiles, I16_BLOCK_ROWS / tile);
-    job->block_rows = ceil_div(tiles, blocks) * tile;
+/* The most rows that should pass a panel of weights together. */
+static int most_block_rows(const Transformer *model, const Matmul *job) {
+    if (job->w->type == I16) return I16_BLOCK_ROWS;
+    int fitting = ROW_BLOCK_BYTES / (job->w->inputs * (job->x.narrow ? 2 : 4));
+    if (job->w->type == QUANTISED) return max(2, fitting / ROWS_PER_DECODE) * ROWS_PER_DECODE;
+    return max(4 * model->kernels->tile_rows, fitting);
+}
+
+/* Cuts the converted input into blocks of rows, and returns the number of items. `panels` counts
+ * all of the phase's.
+ *
+ * More blocks read and decode the weights more often, but leave fewer threads idle at the end of a
+ * short phase. This takes the cut with which the busiest thread ends soonest. */
+static int cut_items(const Transformer *model, Matmul *job, int panels) {
+    int tile = model->kernels->tile_rows, tiles = ceil_div(job->rows, tile);
+    int64_t soonest = INT64_MAX;
+    int blocks = ceil_div(tiles, most_block_rows(model, job) / tile);
+    for (int block_tiles = ceil_div(tiles, blocks); block_tiles > 0; block_tiles /= 2) {
+        int rounds = ceil_div(ceil_div(tiles, block_tiles) * panels, model->threads);
+        int64_t time = (int64_t)rounds * (block_tiles * tile + PANEL_COST_IN_ROWS);
+        if (time < soonest) soonest = time, job->block_rows = block_tiles * tile;
+    }
     return ceil_div(job->rows, job->block_rows) * (job->w->outputs / PANEL);
 }
 
 void run_matmul(const Transformer *model, Matmul job) {
     if (job.rows == 0) return;
     job.x = convert_input(model, job.w, model->scratch.converted, job.x, job.rows);
-    int items = cut_items(model, &job);
+    int items = cut_items(model, &job, job.w->outputs / PANEL);
     pool_run(model->pool, model->kernels->matmul, &job, items);
 }
 
@@ -156,7 +172,8 @@ void run_projection(const Pass *pass, const Projection *projection, Rows out, Ro
              next++) {
             group.jobs[next] =
                 matmul_of(&parts[next], part_of(projection, out, next), input, pass->rows);
-            items += group.items[next] = cut_items(model, &group.jobs[next]);
+            items += group.items[next] =
+                cut_items(model, &group.jobs[next], projection->width / PANEL);
         }
         pool_run(model->pool, run_group_item, &group, items);
     }

@@ -104,9 +104,8 @@ typedef struct {
 
 static inline int x_row(const Matmul *job, int row) { return job->x_rows ? job->x_rows[row] : row; }
 
-/* out = x, in the form that a matmul with `w` takes. An item is ROWS_PER_ITEM rows. */
+/* out = x, in the form that a matmul with `w` takes. An item is one row. */
 typedef struct {
     Rows out, x;
     const Matrix *w;
-    int rows;
 } ConvertJob;

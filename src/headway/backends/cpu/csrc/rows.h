@@ -9,7 +9,6 @@ enum {
     STRIP = 16,        /* output columns stored side by side; also the tokens in a KV page */
     PANEL = 2 * STRIP, /* the output columns of one item of a matmul */
     MAX_TILE_ROWS = 8,
-    ROWS_PER_ITEM = 4, /* in the kernels that go row by row */
 };
 
 typedef uint16_t half;
@@ -51,7 +50,7 @@ typedef struct {
     float eps;
 } Norm;
 
-/* out = norm(x), or with `add`, out += norm(x) * scale. An item is ROWS_PER_ITEM rows. */
+/* out = norm(x), or with `add`, out += norm(x) * scale. An item is one row. */
 typedef struct {
     Norm norm;
     Rows out, x; /* may be the same */
@@ -62,8 +61,7 @@ typedef struct {
     int size, width; /* columns from `size` up to `width` are zero; a layer norm has none */
 } NormJob;
 
-/* Changes the first `width` columns of `x`, a multiple of STRIP, in place. An item is ROWS_PER_ITEM
- * rows. */
+/* Changes the first `width` columns of `x`, a multiple of STRIP, in place. An item is one row. */
 typedef struct {
     enum {
         SUM,         /* x + y */

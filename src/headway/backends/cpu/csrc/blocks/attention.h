@@ -162,7 +162,7 @@ typedef struct {
  *   attend            takes a whole tile, or one span of a shared tile, under one KV head
  *   merge_spans       finishes one query of a shared tile under one KV head
  *
- * An item of the first two is ROWS_PER_ITEM rows, and of the third one row. */
+ * An item of each is one row. */
 typedef struct {
     const Attention *attention;
     Rows q;

@@ -13,8 +13,9 @@
 enum {
     MAX_EXPERTS = 4096,
     MAX_TOP_K = 64,
-    GROUP_ROWS = 128,    /* whose inputs stay in the cache while an expert's weights stream past */
-    PANELS_PER_ITEM = 4, /* with one row, a single panel is too little to be worth claiming */
+    GROUP_ROWS = 128,     /* whose inputs stay in the cache while an expert's weights stream past */
+    PANELS_PER_ITEM = 4,  /* with one row, a single panel is too little to be worth claiming */
+    ITEMS_PER_THREAD = 4, /* but threads need this many items each to end together */
 };
 
 /* Consecutive places whose choices are of one expert. */
@@ -157,14 +158,15 @@ typedef struct {
     const Experts *experts;
     Work *matmul;
     NetworkMatmul which;
-    int panels;
+    int panels, panels_per_item;
     Rows x; /* the step's rows, or for the down matmul, a row for each place */
 } GroupedMatmul;
 
 static void multiply_group(const void *argument, int item, int thread) {
     const GroupedMatmul *job = argument;
     const Experts *self = job->experts;
-    int items = ceil_div(job->panels, PANELS_PER_ITEM), first = item % items * PANELS_PER_ITEM;
+    int items = ceil_div(job->panels, job->panels_per_item),
+        first = item % items * job->panels_per_item;
     const Group *group = &self->groups[item / items];
     bool is_down = job->which == DOWN_MATMUL;
     Rows out = rows_from(is_down ? self->outputs : self->activated, group->first);
@@ -172,14 +174,16 @@ static void multiply_group(const void *argument, int item, int thread) {
     Matmul matmul = network_matmul(group->expert, job->which, out, x, group->count);
     matmul.x_rows = is_down ? NULL : self->rows + group->first;
     matmul.block_rows = group->count;
-    for (int panel = first; panel < min(first + PANELS_PER_ITEM, job->panels); panel++)
+    for (int panel = first; panel < min(first + job->panels_per_item, job->panels); panel++)
         job->matmul(&matmul, panel, thread);
 }
 
 static void run_grouped(const Experts *self, const Transformer *model, int groups,
                         NetworkMatmul which, int outputs, Rows x) {
-    GroupedMatmul job = {self, model->kernels->matmul, which, outputs / PANEL, x};
-    pool_run(model->pool, multiply_group, &job, groups * ceil_div(job.panels, PANELS_PER_ITEM));
+    int panels = outputs / PANEL, share = groups * panels / (ITEMS_PER_THREAD * model->threads);
+    int panels_per_item = max(1, min(share, PANELS_PER_ITEM));
+    GroupedMatmul job = {self, model->kernels->matmul, which, panels, panels_per_item, x};
+    pool_run(model->pool, multiply_group, &job, groups * ceil_div(panels, panels_per_item));
 }
 
 static void run_chosen(const Experts *self, const Transformer *model, Rows x, int rows) {

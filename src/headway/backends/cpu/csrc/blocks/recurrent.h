@@ -70,7 +70,7 @@ enum { DELTA_TILE_ROWS = 32 };
 
 /* The gated delta rule, in two phases. `delta_rule` convolves `qkv`, advances the state and writes
  * `mixed`. Its item is one of `parts` equal ranges of the columns of one sequence's value head.
- * `gated_norm` then makes `out` from `mixed` and `gate`, ROWS_PER_ITEM rows to an item. */
+ * `gated_norm` then makes `out` from `mixed` and `gate`, a row to an item. */
 typedef struct {
     const DeltaRule *rule;
     Rows out, mixed, qkv, gate, beta, alpha;

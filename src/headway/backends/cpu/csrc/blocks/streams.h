@@ -4,7 +4,7 @@
 #include "../rows.h"
 
 /* Each of `streams` and `gates` is `count` runs of `width` columns, unless it says otherwise. An
- * item is ROWS_PER_ITEM rows.
+ * item is one row.
  *
  * mix_streams:   x = the mean of sigmoid(gates[s]) * streams[s]
  * inject:        streams[s] += 2 * sigmoid(gates[s] / count) * x, with one column for each gate

@@ -194,19 +194,17 @@ static void delta_rule(const void *argument, int item, int thread) {
     finish_uncached_stores();
 }
 
-static void gated_norm(const void *argument, int item, int thread) {
+static void gated_norm(const void *argument, int row, int thread) {
     const DeltaRuleJob job = *(const DeltaRuleJob *)argument;
     const DeltaRule d = *job.rule;
-    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
-        for (int first = 0; first < d.value_heads * d.value_dim; first += d.value_dim) {
-            const float *x = row_at(job.mixed, row) + first, *gate = row_at(job.gate, row) + first;
-            float inverse = inverse_rms(x, 0, d.value_dim, d.value_dim, d.norm.eps);
-            for (int c = 0; c < d.value_dim; c += LANES) {
-                vec g = load(gate + c), y = load(x + c) * inverse * load(d.norm.gain + c);
-                /* silu(g) is g * sigmoid(g). */
-                y = (d.sigmoid_gate ? y : y * g) / (1.0f + exponential(-g));
-                put(job.out, row, first + c, y);
-            }
+    for (int first = 0; first < d.value_heads * d.value_dim; first += d.value_dim) {
+        const float *x = row_at(job.mixed, row) + first, *gate = row_at(job.gate, row) + first;
+        float inverse = inverse_rms(x, 0, d.value_dim, d.value_dim, d.norm.eps);
+        for (int c = 0; c < d.value_dim; c += LANES) {
+            vec g = load(gate + c), y = load(x + c) * inverse * load(d.norm.gain + c);
+            /* silu(g) is g * sigmoid(g). */
+            y = (d.sigmoid_gate ? y : y * g) / (1.0f + exponential(-g));
+            put(job.out, row, first + c, y);
         }
     }
 }

@@ -19,9 +19,8 @@ INLINE vec elementwise_result(const ElementwiseJob *job, int row, int column) {
     return tanh * job->factor + (x - x); /* the sampler must still see a value that is not finite */
 }
 
-static void elementwise(const void *argument, int item, int thread) {
+static void elementwise(const void *argument, int row, int thread) {
     const ElementwiseJob job = *(const ElementwiseJob *)argument;
-    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++)
-        for (int c = 0; c < job.width; c += LANES)
-            store(row_at(job.x, row) + c, elementwise_result(&job, row, c));
+    for (int c = 0; c < job.width; c += LANES)
+        store(row_at(job.x, row) + c, elementwise_result(&job, row, c));
 }

@@ -45,23 +45,19 @@ static void cache_block_key(const Attention *a, const int32_t *pages, int block)
 }
 
 /* The last row of a block in this batch caches all of them, so no item waits for another. */
-static void cache_index_keys(const void *argument, int item, int thread) {
+static void cache_index_keys(const void *argument, int row, int thread) {
     const AttentionJob *job = argument;
     const Indexer *indexer = &job->attention->indexer;
-    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job->rows); row++) {
-        RowInfo info = job->row_info[row];
-        int earlier = info.position % indexer->block_size;
-        bool is_complete = earlier == indexer->block_size - 1;
-        if (!is_complete && info.position < info.last_position) continue;
-        const int32_t *pages = pages_of(job->pages, info.sequence);
-        for (int r = max(0, row - earlier); r <= row; r++)
-            if (job->row_info[r].sequence == info.sequence)
-                cache_index_key(indexer,
-                                index_key(indexer, pages, job->row_info[r].position, false),
-                                row_at(job->index_k, r));
-        if (is_complete)
-            cache_block_key(job->attention, pages, info.position / indexer->block_size);
-    }
+    RowInfo info = job->row_info[row];
+    int earlier = info.position % indexer->block_size;
+    bool is_complete = earlier == indexer->block_size - 1;
+    if (!is_complete && info.position < info.last_position) return;
+    const int32_t *pages = pages_of(job->pages, info.sequence);
+    for (int r = max(0, row - earlier); r <= row; r++)
+        if (job->row_info[r].sequence == info.sequence)
+            cache_index_key(indexer, index_key(indexer, pages, job->row_info[r].position, false),
+                            row_at(job->index_k, r));
+    if (is_complete) cache_block_key(job->attention, pages, info.position / indexer->block_size);
 }
 
 /* Scores TILE_STRIPS strips of blocks from the `first` on, repeating the `last` past it. */

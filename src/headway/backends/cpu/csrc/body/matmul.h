@@ -9,12 +9,11 @@ INLINE void multiply_tile(int rows, Type type, float out[][PANEL], const Matmul 
     const int strips = tile_strips(rows);
     const float *inputs[TILE_ROWS];
     UNROLLED_FOR (int r = 0; r < rows; r++) inputs[r] = row_at(job->x, x_row(job, first + r));
-    w.group_stride = pair_bytes(type);
 
     for (int s = 0; s < PANEL / STRIP; s += strips, w.at[0] = w.at[1]) {
         Sums sums;
         clear(&sums, rows, strips);
-        accumulate(&sums, rows, strips, type, inputs, w, (size_t)job->w->inputs / GROUP * GROUP);
+        accumulate(&sums, rows, strips, type, inputs, w, (size_t)job->w->inputs);
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
                 store(&out[r][s * STRIP + j * LANES], sums.v[r][j]);
@@ -169,22 +168,17 @@ static void matmul(const void *argument, int item, int thread) {
     (job->w->type == QUANTISED ? quantised_item : plain_item)(job, item % panels, row, end);
 }
 
-static void convert_row(const ConvertJob *job, int row) {
-    const float *x = row_at(job->x, row);
-    int width = job->w->inputs;
-    if (job->w->type == QUANTISED) {
-        quantise_row((char *)row_at(job->out, row), x, job->w);
-        if (job->w->is_crossed) add_cross_terms((char *)row_at(job->out, row), job->w);
+static void convert(const void *argument, int row, int thread) {
+    const ConvertJob job = *(const ConvertJob *)argument;
+    const float *x = row_at(job.x, row);
+    int width = job.w->inputs;
+    if (job.w->type == QUANTISED) {
+        quantise_row((char *)row_at(job.out, row), x, job.w);
+        if (job.w->is_crossed) add_cross_terms((char *)row_at(job.out, row), job.w);
         return;
     }
 #if DOTS_I16
-    if (job->w->type == I16) return round_row(job->out, row, x, job->w);
+    if (job.w->type == I16) return round_row(job.out, row, x, job.w);
 #endif
-    for (int c = 0; c < width; c += LANES) put(job->out, row, c, load(x + c));
-}
-
-static void convert(const void *argument, int item, int thread) {
-    const ConvertJob job = *(const ConvertJob *)argument;
-    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++)
-        convert_row(&job, row);
+    for (int c = 0; c < width; c += LANES) put(job.out, row, c, load(x + c));
 }

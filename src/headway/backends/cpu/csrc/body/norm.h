@@ -29,10 +29,8 @@ INLINE void norm_row(const NormJob *job, int row, bool is_layer_norm) {
     }
 }
 
-static void norm(const void *argument, int item, int thread) {
+static void norm(const void *argument, int row, int thread) {
     const NormJob job = *(const NormJob *)argument;
-    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job.rows); row++) {
-        if (job.norm.kind == LAYER_NORM) norm_row(&job, row, true);
-        else norm_row(&job, row, false);
-    }
+    if (job.norm.kind == LAYER_NORM) norm_row(&job, row, true);
+    else norm_row(&job, row, false);
 }

@@ -46,16 +46,14 @@ static void cache_row(const AttentionJob *job, int row) {
     }
 }
 
-static void rope_and_cache(const void *argument, int item, int thread) {
+static void rope_and_cache(const void *argument, int row, int thread) {
     const AttentionJob *job = argument;
     const Attention *a = job->attention;
-    for (int row = item * ROWS_PER_ITEM; row < min((item + 1) * ROWS_PER_ITEM, job->rows); row++) {
-        float *q = row_at(job->q, row), *rotation = row_at(job->rotations, row);
-        if (!job->has_rotations) fill_rotation(rotation, a->rope, job->row_info[row].position);
-        for (int h = 0; h < a->heads; h++, q += a->head_dim) {
-            normalise_and_rotate(q, a->head_dim, a->q_norm, a->rope, rotation);
-            prepare_query(q, a->head_dim, a->cache);
-        }
-        if (job->k.data) cache_row(job, row);
+    float *q = row_at(job->q, row), *rotation = row_at(job->rotations, row);
+    if (!job->has_rotations) fill_rotation(rotation, a->rope, job->row_info[row].position);
+    for (int h = 0; h < a->heads; h++, q += a->head_dim) {
+        normalise_and_rotate(q, a->head_dim, a->q_norm, a->rope, rotation);
+        prepare_query(q, a->head_dim, a->cache);
     }
+    if (job->k.data) cache_row(job, row);
 }

@@ -1,4 +1,4 @@
-/* The one inner loop, shared by the matmul and attention: a few rows times a few strips.
+/* The inner loop of a matmul with float weights: a few rows times a few strips.
  *
  * Callers pass `rows`, `strips` and `type` as constants, so the loops over them unroll and the
  * sums stay in registers.
@@ -12,7 +12,7 @@ typedef struct {
 /* Where the weights of a tile lie. Inputs come in pairs, and pairs in groups of GROUP inputs. */
 typedef struct {
     const char *at[PANEL / STRIP]; /* each strip's first pair */
-    size_t pair_stride, group_stride;
+    size_t pair_stride;
     /* The loop also prefetches what lies `ahead` bytes past each pair, and adds `ahead_step` to
      * that distance with each group. */
     ptrdiff_t ahead, ahead_step;
@@ -71,12 +71,10 @@ INLINE void add_pair(Sums *sums, int rows, int strips, Type type, const float *c
     add_input(sums, rows, strips, type, x, k, w, offset, 1);
 }
 
-/* sums[r][c] += x[r][k] * w[k][c], for each k below `depth` in order. A depth that is not a
- * multiple of GROUP is for attention's values alone, which are float16 and contiguous. */
+/* sums[r][c] += x[r][k] * w[k][c], for each k below `depth` in order. */
 INLINE void accumulate(Sums *sums, int rows, int strips, Type type, const float *const x[],
                        Strips w, size_t depth) {
-    size_t k = 0;
-    for (; k < depth / GROUP * GROUP; k += GROUP) {
+    for (size_t k = 0; k < depth; k += GROUP) {
         UNROLLED_FOR (size_t pair = 0; pair < GROUP / 2; pair++) {
             size_t offset = pair * w.pair_stride;
             UNROLLED_FOR (int s = 0; s < strips; s++)
@@ -84,9 +82,7 @@ INLINE void accumulate(Sums *sums, int rows, int strips, Type type, const float 
                     __builtin_prefetch(w.at[s] + w.ahead + offset + line);
             add_pair(sums, rows, strips, type, x, k + 2 * pair, &w, offset);
         }
-        UNROLLED_FOR (int s = 0; s < strips; s++) w.at[s] += w.group_stride;
+        UNROLLED_FOR (int s = 0; s < strips; s++) w.at[s] += pair_bytes(type);
         w.ahead += w.ahead_step;
     }
-    for (size_t offset = 0; type == F16 && k < depth; k++, offset += STRIP * sizeof(half))
-        add_input(sums, rows, strips, type, x, k, &w, offset, 0);
 }
