@@ -25,6 +25,8 @@ kernels = Extension(
         "-fno-math-errno",
         "-fno-wrapv",  # Python's own flags turn it on, which slows loops and blinds UBSan
         "-ffp-contract=off",  # the compiler must not round one tile shape unlike another
+        "-fno-schedule-insns",  # on Arm, GCC would load so far ahead that the tiles spill
+        "-Wno-ignored-optimization-argument",  # as Clang does that one
     ],
     extra_link_args=["-pthread"],
     libraries=["m"],

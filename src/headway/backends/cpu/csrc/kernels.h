@@ -52,7 +52,9 @@ typedef struct {
 } Kernels;
 
 extern const Kernels portable_kernels;
-#if defined(__x86_64__)
+#if defined(__aarch64__)
+extern const Kernels neon_dotprod_kernels;
+#elif defined(__x86_64__)
 extern const Kernels avx2_kernels, avx512_kernels, avx512_vnni_kernels, avx512_bf16_kernels;
 #if __GNUC__ >= 11 || __clang_major__ >= 14 /* older compilers do not know its instruction */
 #define HAS_AVX2_VNNI 1

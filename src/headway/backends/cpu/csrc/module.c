@@ -18,6 +18,8 @@ static const Kernels *const VARIANTS[] = {
     &avx2_vnni_kernels,
 #endif
     &avx2_kernels,
+#elif defined(__aarch64__)
+    &neon_dotprod_kernels,
 #endif
     &portable_kernels,    NULL,
 };

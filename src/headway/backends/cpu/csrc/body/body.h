@@ -6,8 +6,10 @@
  *   NARROWS                   whether store_bf16 and dot_bf16 exist
  *   DOTS_I16                  whether store_i16 and dot_i16 exist
  *   DOTS_QUADS                whether dot_quad exists, or multiply_pair, dot_pair and widen_pairs
- *   multiply_add, larger, smaller, load_i8, load_f16, store_f16, look_up_bytes, look_up_quad
- *   ATTENDS_IN_I16            only if dot_i16 and load_i8_pairs exist for attention
+ *   DOTS_LANES                if defined, dot_lane replaces dot_quad, and lanes.h has the tile
+ *   multiply_add, larger, smaller, load_i8, load_i8_pairs, load_f16, store_f16, look_up_bytes,
+ *   look_up_quad
+ *   ATTENDS_IN_I16            only if dot_i16 exists for attention
  *
  * dot_quad adds, in each 32-bit lane, the products of four unsigned weights with four signed
  * inputs. multiply_pair sums two such products in each 16-bit lane, dot_pair adds that, and
@@ -15,6 +17,8 @@
  *
  * dot_i16 adds, in each lane, the product of its pair of inputs with its pair of weights, to sums
  * that hold the bits of integers.
+ *
+ * dot_lane is dot_quad with signed weights, and with the inputs in one lane of a vector.
  *
  * look_up_bytes replaces each byte, which is below 16, with that entry of a table. look_up_quad
  * replaces each lane with the entry of a Matrix's grid that its low or its high half points to.

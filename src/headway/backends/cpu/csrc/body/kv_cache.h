@@ -11,11 +11,6 @@ typedef int8_t narrow_bvec __attribute__((vector_size(LANES)));
 
 #if !defined(ATTENDS_IN_I16)
 #define ATTENDS_IN_I16 0
-INLINE svec load_i8_pairs(const void *from) {
-    int8_t __attribute__((vector_size(2 * LANES))) bytes;
-    memcpy(&bytes, from, sizeof bytes);
-    return __builtin_convertvector(bytes, svec);
-}
 #endif
 
 /* Calls `function(type, ...)` with a constant type. */

@@ -42,11 +42,47 @@ typedef struct {
     const Values *values; /* (PANEL_VECS,), or NULL to decode each quad as it is used */
 } WeightBlock;
 
+/* dot_lane reads a weight's top bit as its sign, so for it those of 8 bits are centred. */
+INLINE bool is_signed(Form form) { return DOTS_LANES && form.bits == 8; }
+
 INLINE uvec weight_quad(WeightBlock w, int j, int quad) {
     if (w.values) return w.values[j][quad];
-    return decode_quad(w.encoding, encoded_at(w.panel, w.offset, j), w.index, quad);
+    uvec values = decode_quad(w.encoding, encoded_at(w.panel, w.offset, j), w.index, quad);
+    return is_signed(ENCODINGS[w.encoding].form) ? values ^ 0x80808080 : values;
 }
 
+/* What weights of -2^(bits - 1) would give with one of a block's `parts`, in every lane. */
+INLINE ivec correction(const InputBlock *x, int bits, int parts, int part) {
+    ivec whole = x->corrections[0] + (ivec){0}, first = x->corrections[1] + (ivec){0};
+    return (parts == 1 ? whole : part ? whole - first : first) >> (8 - bits);
+}
+
+/* Whether a part's sums start from the bits of BIAS. One fused multiply-add then converts and
+ * scales them, with the same result, since BIAS times a scale is exact. In MXFP4 it may overflow.
+ */
+INLINE bool is_biased(Encoding encoding, int part) {
+    return DOTS_QUADS && part == 0 && encoding != MXFP4;
+}
+
+INLINE ivec bias_of(Encoding encoding, int part) {
+    return is_biased(encoding, part) ? (ivec)splat(BIAS) : (ivec){0};
+}
+
+/* Scales the sums of part `h` of a block, and adds them to `y`, which holds any earlier part. */
+INLINE vec add_part(vec y, ivec sums, int h, Encoding encoding, const Scales *s,
+                    const InputBlock *x) {
+    const Form form = ENCODINGS[encoding].form;
+    if (is_biased(encoding, h)) y = multiply_add((vec)sums, s->scales[h], s->scaled_bias);
+    else if (h == 0) y = to_floats((uvec)sums) * s->scales[h];
+    else y = multiply_add(to_floats((uvec)sums), s->scales[h], y);
+    if (!form.has_offsets) return y;
+    vec sum = form.parts == 1 ? splat(x->sum) : to_floats((uvec)-correction(x, 1, form.parts, h));
+    return multiply_add(sum, s->offsets[h], y);
+}
+
+#if DOTS_LANES
+#include "lanes.h"
+#else
 INLINE uvec input_quad(const InputBlock *x, int digit, int quad) {
     uint32_t word;
     memcpy(&word, x->values[digit] + quad * 4, sizeof word);
@@ -81,35 +117,6 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, WeightBlock 
 #endif
 }
 
-/* What weights of -2^(bits - 1) would give with one of a block's `parts`, in every lane. */
-INLINE ivec correction(const InputBlock *x, int bits, int parts, int part) {
-    ivec whole = x->corrections[0] + (ivec){0}, first = x->corrections[1] + (ivec){0};
-    return (parts == 1 ? whole : part ? whole - first : first) >> (8 - bits);
-}
-
-/* Whether a part's sums start from the bits of BIAS. One fused multiply-add then converts and
- * scales them, with the same result, since BIAS times a scale is exact. In MXFP4 it may overflow.
- */
-INLINE bool is_biased(Encoding encoding, int part) {
-    return DOTS_QUADS && part == 0 && encoding != MXFP4;
-}
-
-INLINE ivec bias_of(Encoding encoding, int part) {
-    return is_biased(encoding, part) ? (ivec)splat(BIAS) : (ivec){0};
-}
-
-/* Scales the sums of part `h` of a block, and adds them to `y`, which holds any earlier part. */
-INLINE vec add_part(vec y, ivec sums, int h, Encoding encoding, const Scales *s,
-                    const InputBlock *x) {
-    const Form form = ENCODINGS[encoding].form;
-    if (is_biased(encoding, h)) y = multiply_add((vec)sums, s->scales[h], s->scaled_bias);
-    else if (h == 0) y = to_floats((uvec)sums) * s->scales[h];
-    else y = multiply_add(to_floats((uvec)sums), s->scales[h], y);
-    if (!form.has_offsets) return y;
-    vec sum = form.parts == 1 ? splat(x->sum) : to_floats((uvec)-correction(x, 1, form.parts, h));
-    return multiply_add(sum, s->offsets[h], y);
-}
-
 /* Adds the products of block `b` of each of `rows` rows with one block of a panel. */
 INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, WeightBlock w,
                       const Scales s[PANEL_VECS], const char *const inputs[], int b) {
@@ -138,11 +145,12 @@ INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, WeightBlock
         UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
             totals[r][j] = multiply_add(y[r][j], splat(x[r]->scale), totals[r][j]);
 }
+#endif
 
 INLINE void decode_scales(Scales out[restrict][PANEL_VECS], Encoding encoding, EncodedPanel w,
                           size_t offset) {
     const Form form = ENCODINGS[encoding].form;
-    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
+    UNROLLED_IF_WIDE (int j = 0; j < PANEL_VECS; j++) {
         Encoded in = encoded_at(w, offset, j);
         UNROLLED_FOR (int b = 0; b < ENCODINGS[encoding].weights / BLOCK; b++)
             UNROLLED_FOR (int h = 0; h < form.parts; h++) {
@@ -154,7 +162,7 @@ INLINE void decode_scales(Scales out[restrict][PANEL_VECS], Encoding encoding, E
 }
 
 INLINE const Values *decode_values(Values out[PANEL_VECS], WeightBlock w) {
-    UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+    UNROLLED_IF_WIDE (int j = 0; j < PANEL_VECS; j++)
         UNROLLED_FOR (int q = 0; q < QUADS; q++) out[j][q] = weight_quad(w, j, q);
     return out;
 }
@@ -195,10 +203,11 @@ INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], En
 }
 
 /* With one row for a constant, the sums stay in registers. So does the decoded block, except beside
- * the sums of two digits: there, it is faster to decode each quad as it is used. */
+ * the sums of two digits and in NEON's short vectors: there, it is faster to decode each quad as it
+ * is used. */
 INLINE void multiply_as(Encoding encoding, vec out[][PANEL_VECS], EncodedPanel w,
                         const char *const x[], int rows, int count) {
-    bool has_room = digits_for(ENCODINGS[encoding].form) == 1;
+    bool has_room = !DOTS_LANES && digits_for(ENCODINGS[encoding].form) == 1;
     if (ROWS_AT_ONCE > 1 && rows == 1) multiply_blocks(encoding, out, w, x, 1, count, has_room);
     else multiply_blocks(encoding, out, w, x, rows, count, true);
 }

@@ -7,6 +7,10 @@
 
 #include "../kernels.h"
 
+#if !defined(DOTS_LANES)
+#define DOTS_LANES 0
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #if defined(__SANITIZE_ADDRESS__) /* instrumenting the unrolled tiles takes minutes */
 #define UNROLLED_FOR(...) for (__VA_ARGS__)
@@ -16,6 +20,13 @@
 #define UNROLLED_FOR(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
 #endif
 #define ROLLED_FOR(...) _Pragma("GCC unroll 1") for (__VA_ARGS__)
+/* With short vectors, some loops are too long to unroll: they would take most of the time to
+ * compile, and fill the instruction cache. */
+#if LANES > 4
+#define UNROLLED_IF_WIDE UNROLLED_FOR
+#else
+#define UNROLLED_IF_WIDE ROLLED_FOR
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));

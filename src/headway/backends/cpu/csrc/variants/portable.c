@@ -1,29 +1,17 @@
-/* 128-bit vectors, which every 64-bit CPU has. On Arm they are NEON's, with its fused
- * multiply-add and its float16 conversions. */
-#define LANES 4
-#define TILE_STRIPS 1
+/* 128-bit vectors, which every 64-bit CPU has. On Arm they are NEON's. */
 #define NARROWS 0
 #define ROWS_AT_ONCE 1
 #define DOTS_I16 0
 #define DOTS_QUADS 0
-#include "../body/vector.h"
 
 #if defined(__aarch64__)
-#include <arm_neon.h>
-#define TILE_ROWS 5
-
-INLINE vec multiply_add(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
-INLINE vec larger(vec a, vec b) { return vmaxq_f32(a, b); }
-INLINE vec smaller(vec a, vec b) { return vminq_f32(a, b); }
-INLINE vec load_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
-INLINE void store_f16(void *to, vec v) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
-
-INLINE uvec look_up_bytes(const uint8_t *table, uvec indices) {
-    return (uvec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
-}
-
+#include "neon.h"
 #else
+#define LANES 4
 #define TILE_ROWS 2
+#define TILE_STRIPS 1
+#include "../body/vector.h"
+
 typedef half hvec __attribute__((vector_size(2 * LANES)));
 
 INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
@@ -54,17 +42,23 @@ __attribute__((noinline)) static uvec look_up_bytes(const uint8_t *table, uvec i
     for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = table[bytes[i]];
     return (uvec)bytes;
 }
-#endif
 
 INLINE uvec load_i8(const void *from) {
     const int8_t *bytes = from;
     return (uvec)(ivec){bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
+INLINE svec load_i8_pairs(const void *from) {
+    int8_t __attribute__((vector_size(2 * LANES))) bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(bytes, svec);
+}
+
 INLINE uvec look_up_quad(const uint32_t *grid, int size, uvec indices, bool high) {
     uvec i = half_of(indices, high);
     return (uvec){grid[i[0]], grid[i[1]], grid[i[2]], grid[i[3]]};
 }
+#endif
 
 INLINE svec multiply_pair(uvec weights, uvec inputs) {
     svec even = (svec)(inputs << 8) >> 8, odd = (svec)inputs >> 8;

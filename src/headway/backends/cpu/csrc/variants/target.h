@@ -2,7 +2,11 @@
  * set of compiler flags builds every variant. */
 #pragma once
 
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#else
 #include <immintrin.h>
+#endif
 #include <math.h>
 #include <string.h>
 
