@@ -3,11 +3,13 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 VENV := .venv
 BIN := $(VENV)/bin
 CLIENTS := build/clients
+ARM := build/arm
 PROGRAMS := tests/clients/programs
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test test-clients test-programs lint sanitize soak bench bench-tasks bench-encoders bench-fan-out bench-stages \
-	bench-agents bench-schemas bench-jobs bench-upstream bench-watching clean
+.PHONY: serve test test-clients test-programs test-arm test-neoverse-n1 test-cortex-a53 lint sanitize \
+	soak bench bench-tasks bench-encoders bench-fan-out \
+	bench-stages bench-scaling bench-agents bench-schemas bench-jobs bench-upstream bench-watching clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -21,6 +23,25 @@ test-clients: test-programs $(CLIENTS)/installed $(VENV)/installed
 # Status 5 means that ARGS selected no test here, and they may select some of the libraries'.
 test-programs: build/npm/installed build/open-webui/installed $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m tests.clients.programs $(ARGS) || [ $$? = 5 ]
+
+# The second core lacks the dot-product instructions, so a build that used them there would crash.
+# Emulation is hundreds of times slower, so the largest cases are left out, and so is torch.
+QEMU := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 qemu-aarch64 -L $(ARM)/system
+ARM_PYTHON := $(ARM)/system/usr/bin/python3
+ARM_HEADERS := $(ARM)/system/usr/include
+ARM_FILES := attention blocks experts quantised recurrent sampler
+ARM_CASES := not (transformers or many or several_positions) and (very or not test_attention)
+ARM_TESTS = $(ARM_PYTHON) -m pytest -p no:cacheprovider $(ARM_FILES:%=tests/backends/cpu/test_%.py)
+test-arm: $(ARM)/built
+	$(MAKE) --jobs=2 --output-sync --no-print-directory test-neoverse-n1 test-cortex-a53
+
+test-neoverse-n1:
+	PYTHONPATH=$(ARM)/lib $(QEMU) -cpu neoverse-n1 $(ARM_TESTS) \
+		-k "DotProd and $(ARM_CASES)"
+
+test-cortex-a53:
+	PYTHONPATH=$(ARM)/lib $(QEMU) -cpu cortex-a53 $(ARM_TESTS) \
+		-k "(DotProd or portable) and $(ARM_CASES)"
 
 lint: $(VENV)/development $(VENV)/installed
 	$(BIN)/ruff check .
@@ -59,6 +80,9 @@ bench-fan-out: $(VENV)/development $(VENV)/installed
 bench-stages: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.stages $(ARGS)
 
+bench-scaling: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
 bench-agents: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.agents $(ARGS)
 
@@ -86,6 +110,16 @@ $(VENV)/installed: pyproject.toml setup.py $(KERNELS) | $(BIN)/python
 
 $(VENV)/development: requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(ARM)/system/installed: tests/install_arm.sh requirements-dev.txt | $(BIN)/python
+	tests/install_arm.sh $(@D) $(BIN)/pip
+	touch $@
+
+# The emulated Python starts the cross compiler, which runs at full speed.
+$(ARM)/built: setup.py $(KERNELS) $(shell find src/headway -name '*.py') $(ARM)/system/installed
+	CC=aarch64-linux-gnu-gcc CFLAGS="-I$$(echo $(ARM_HEADERS)/python3*) -idirafter $(ARM_HEADERS)" \
+		$(QEMU) $(ARM_PYTHON) setup.py -q build --build-base $(ARM) --build-lib $(ARM)/lib
 	touch $@
 
 # The clients pin packages that Headway needs too, so they get an environment of their own.
