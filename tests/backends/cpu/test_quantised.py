@@ -84,6 +84,15 @@ def test_any_mix_agrees_with_its_floats_and_with_itself_in_any_batch(model, form
         start += rows
 
 
+def test_each_loop_for_q4_k_gives_the_same_bits_over_several_super_blocks(model, variant):
+    tokens, backend = np.resize(TOKENS, 160), open_backend(model(["Q4_K"]), variant)
+    whole, start = logits(backend, (tokens, 0, range(10)), vocab_size=VOCAB), 0
+    for rows in 1, 4, 5, 24, 25, 29, 72:
+        part = logits(backend, (tokens[start : start + rows], start, range(10)), vocab_size=VOCAB)
+        np.testing.assert_array_equal(part, whole[start : start + rows])
+        start += rows
+
+
 def multiplier(model, variant, matrix):
     """Multiplies rows whose root mean square is 1 by `matrix`, as the model's head."""
     checkpoint = model(["Q8_0"])
@@ -116,8 +125,10 @@ def test_the_largest_values_do_not_saturate(model, form, variant):
     every_byte = np.arange(VOCAB) % 256
     matrix = random_blocks(form, np.random.default_rng(0), VOCAB, 256, 0.02, every_byte)
     sums = matrix.floats().sum(axis=1)
-    out = multiplier(model, variant, matrix)([[1] * 256, [-1] * 256])
-    np.testing.assert_allclose(out, [sums, -sums], atol=1e-3)
+    multiply = multiplier(model, variant, matrix)
+    for pairs in 1, 3, 13:  # each takes another loop in some build
+        out = multiply([[1] * 256, [-1] * 256] * pairs)
+        np.testing.assert_allclose(out, [sums, -sums] * pairs, atol=1e-3)
 
 
 def test_the_scales_of_mxfp4_reach_the_denormals(model, variant):

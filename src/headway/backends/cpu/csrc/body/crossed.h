@@ -89,35 +89,56 @@ INLINE void decode_crossed(CrossedValues out[restrict PANEL_VECS], WeightBlock w
             out[j].pairs[q] = pair;
         }
         UNROLLED_FOR (int h = 0; h < 2; h++) out[j].plain[h] = values[j][h * HALF + CROSSED];
-        out[j].start = bias_of(w.encoding, 0) - sums;
+        out[j].start = bias_of(w.encoding) - sums;
     }
 }
 
-/* Sets each vector of a tile in turn. Compilers keep the empty statements in order, and so the
- * instructions before them. The CPU looks only so far ahead, so their order decides the speed. */
-#define SET_TILE(tile, value)                                                                      \
-    UNROLLED_FOR (int r = 0; r < rows; r++)                                                        \
-        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {                                            \
-            __auto_type next = value;                                                              \
-            __asm__ volatile("" : "+v"(next));                                                     \
-            tile[r][j] = next;                                                                     \
-        }
+/* Compilers keep these statements in order, and so the instructions that lead up to them. The CPU
+ * looks only so far ahead, so it is that order which mixes additions with multiplications. Clang
+ * reloads everything after one, so what several rows share is loaded first. */
+INLINE ivec in_order(ivec sums) {
+    __asm__ volatile("" : "+v"(sums));
+    return sums;
+}
+
+INLINE void add_crossed_pair(ivec sums[][PANEL_VECS], int rows, const CrossedValues w[PANEL_VECS],
+                             const InputBlock *const x[], int q) {
+    const CrossedPair pairs[] = {w[0].pairs[q], w[1].pairs[q]};
+    UNROLLED_FOR (int r = 0; r < rows; r++) {
+        uvec x0 = input_quad(x[r], 0, q), x1 = input_quad(x[r], 0, q + HALF);
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+            sums[r][j] = in_order(dot_crossed(pairs[j], x0, x1, sums[r][j]));
+    }
+}
+
+INLINE void add_plain_quad(ivec sums[][PANEL_VECS], int rows, const CrossedValues w[PANEL_VECS],
+                           const InputBlock *const x[], int half) {
+    const uvec quads[] = {w[0].plain[half], w[1].plain[half]};
+    UNROLLED_FOR (int r = 0; r < rows; r++) {
+        uvec inputs = input_quad(x[r], 0, half * HALF + CROSSED);
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
+            sums[r][j] = in_order(dot_quad(quads[j], inputs, sums[r][j]));
+    }
+}
 
 /* Adds the products of block `b` of each row, which has `count`, with one block of a panel. */
 INLINE void add_crossed_block(vec totals[][PANEL_VECS], int rows, const CrossedValues w[PANEL_VECS],
                               const Scales s[PANEL_VECS], const char *const inputs[], size_t b,
                               size_t count) {
     const InputBlock *x[CROSSED_TILE_ROWS];
-    UNROLLED_FOR (int r = 0; r < rows; r++) x[r] = block_at(inputs[r], b);
+    const ivec starts[] = {w[0].start, w[1].start};
     ivec sums[CROSSED_TILE_ROWS][PANEL_VECS];
-    SET_TILE(sums, w[j].start + cross_terms(inputs[r], count)[b]);
-    UNROLLED_FOR (int q = 0; q < CROSSED; q++) {
-        SET_TILE(sums, dot_crossed(w[j].pairs[q], input_quad(x[r], 0, q),
-                                   input_quad(x[r], 0, q + HALF), sums[r][j]));
-        if (q >= 2) continue;
-        SET_TILE(sums,
-                 dot_quad(w[j].plain[q], input_quad(x[r], 0, q * HALF + CROSSED), sums[r][j]));
+    UNROLLED_FOR (int r = 0; r < rows; r++) {
+        x[r] = block_at(inputs[r], b);
+        int32_t term = cross_terms(inputs[r], count)[b];
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) sums[r][j] = in_order(starts[j] + term);
     }
+    /* A tile alternates the two kinds. A lone row starts with those that wait for no addition. */
+    if (rows > 1) add_crossed_pair(sums, rows, w, x, 0);
+    add_plain_quad(sums, rows, w, x, 0);
+    if (rows > 1) add_crossed_pair(sums, rows, w, x, 1);
+    add_plain_quad(sums, rows, w, x, 1);
+    UNROLLED_FOR (int q = rows > 1 ? 2 : 0; q < CROSSED; q++) add_crossed_pair(sums, rows, w, x, q);
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) {
             vec y = add_part((vec){0}, sums[r][j], 0, Q4_K, &s[j], x[r]);
@@ -132,15 +153,15 @@ INLINE void cross_by_rows(vec out[restrict][PANEL_VECS], EncodedPanel w, const c
     const size_t stored_bytes = ENCODINGS[Q4_K].bytes * STRIP, bytes = stored_bytes / BLOCKS;
     size_t offset = 0;
     for (int first = 0; first < count; first += BLOCKS, offset += stored_bytes) {
-        Scales scales[BLOCKS][PANEL_VECS];
-        decode_scales(scales, Q4_K, w, offset);
         ROLLED_FOR (int b = 0; b < BLOCKS; b++) {
             prefetch_strips(w, offset + stored_bytes + WEIGHTS_AHEAD + b * bytes, bytes);
             CrossedValues values[PANEL_VECS];
+            Scales scales[PANEL_VECS];
             decode_crossed(values, (WeightBlock){Q4_K, w, offset, b});
+            decode_scales(&scales, (WeightBlock){Q4_K, w, offset, b}, 1);
             ROLLED_FOR (int r = 0; r < rows; r++) {
                 __builtin_prefetch(block_at(x[r], first + b + INPUTS_AHEAD));
-                add_crossed_block(out + r, 1, values, scales[b], x + r, first + b, count);
+                add_crossed_block(out + r, 1, values, scales, x + r, first + b, count);
             }
         }
     }
@@ -158,12 +179,17 @@ INLINE void add_crossed_tile(int rows, vec out[restrict][PANEL_VECS], const Cros
                              const char *const x[], int first, int count, EncodedPanel *ahead,
                              int pace) {
     vec totals[CROSSED_TILE_ROWS][PANEL_VECS];
-    SET_TILE(totals, out[r][j]);
+    const char *inputs[CROSSED_TILE_ROWS];
+    UNROLLED_FOR (int r = 0; r < rows; r++) {
+        inputs[r] = x[r];
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) totals[r][j] = out[r][j];
+    }
     ROLLED_FOR (size_t b = 0; b < BLOCKS; b++, ahead->first += pace) {
         prefetch_strips(*ahead, 0, 64);
-        add_crossed_block(totals, rows, w->values[b], w->scales[b], x, first + b, count);
+        add_crossed_block(totals, rows, w->values[b], w->scales[b], inputs, first + b, count);
     }
-    SET_TILE(out, totals[r][j]);
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++) out[r][j] = totals[r][j];
 }
 
 /* Out of line, so that nothing else competes with the tiles for registers. */
@@ -185,7 +211,7 @@ INLINE void cross_by_tiles(vec out[restrict][PANEL_VECS], EncodedPanel w, const 
     size_t offset = 0;
     for (int first = 0; first < count; first += BLOCKS, offset += stored_bytes) {
         CrossedWeights weights;
-        decode_scales(weights.scales, Q4_K, w, offset);
+        decode_scales(weights.scales, (WeightBlock){Q4_K, w, offset}, BLOCKS);
         ROLLED_FOR (int b = 0; b < BLOCKS; b++)
             decode_crossed(weights.values[b], (WeightBlock){Q4_K, w, offset, b});
         EncodedPanel ahead = {w.first + offset + stored_bytes + WEIGHTS_AHEAD, w.plane_bytes};

@@ -12,7 +12,7 @@ enum { QUADS = BLOCK / 4 };
 typedef uvec Values[QUADS];
 typedef struct {
     vec scales[2], offsets[2]; /* for each part of the block */
-    vec scaled_bias; /* what cancels the bias of the first part's sums, if they have one */
+    vec scaled_bias;           /* what cancels the sums' bias, if they have one */
 } Scales;
 
 /* A stored block or super-block of LANES outputs. */
@@ -38,7 +38,7 @@ INLINE uvec byte_at(Encoded in, int offset) {
 }
 
 /* `count` bits from bit `first` on, in the words that start at `offset`. */
-INLINE uvec bits_at(Encoded in, int offset, int first, int count) {
+INLINE uvec bits_at(Encoded in, int offset, unsigned first, int count) {
     return word_at(in, offset, first / 32) >> first % 32 & ((1u << count) - 1);
 }
 
@@ -58,25 +58,25 @@ INLINE vec mxfp4_scale(uvec exponents) {
 }
 
 /* A low nibble and two high bits, for each of the sixteen halves. */
-INLINE vec q3_k_subscale(Encoded in, int i) {
+INLINE vec q3_k_subscale(Encoded in, unsigned i) {
     uvec low = bits_at(in, 96, i % 8 * 8 + i / 8 * 4, 4);
     return to_floats((low | bits_at(in, 104, i % 4 * 8 + i / 4 * 2, 2) << 4) - 32);
 }
 
 /* Two words hold the first four subscales of the scale and of the offset. Their spare bits, above
  * the nibbles of the third word, make the last four. */
-INLINE vec q4_k_subscale(Encoded in, int which, int b) {
+INLINE vec q4_k_subscale(Encoded in, int which, unsigned b) {
     uvec firsts = word_at(in, 4, which), nibbles = word_at(in, 4, 2);
     uvec four = b < 4 ? firsts : moved(nibbles, 4 * which, 4, 0) | moved(firsts, 6, 2, 4);
     return to_floats(four >> b % 4 * 8 & 63);
 }
 
-INLINE vec iq4_xs_subscale(Encoded in, int b) {
+INLINE vec iq4_xs_subscale(Encoded in, unsigned b) {
     uvec high = byte_at(in, 2 + b / 4) >> b % 4 * 2 & 3;
     return to_floats((bits_at(in, 4, 4 * b, 4) | high << 4) - 32);
 }
 
-INLINE vec decode_scale(Encoding encoding, Encoded in, int b, int part) {
+INLINE vec decode_scale(Encoding encoding, Encoded in, unsigned b, int part) {
     switch (encoding) {
     case MXFP4:
         return mxfp4_scale(byte_at(in, 0) & 0xff);
@@ -100,7 +100,7 @@ INLINE vec decode_scale(Encoding encoding, Encoded in, int b, int part) {
     }
 }
 
-INLINE vec decode_offset(Encoding encoding, Encoded in, int b, int part) {
+INLINE vec decode_offset(Encoding encoding, Encoded in, unsigned b, int part) {
     switch (encoding) {
     case Q2_K:
         return -f16_at(in, 82) * to_floats(bits_at(in, 0, 16 * b + 8 * part + 4, 4));

@@ -13,7 +13,7 @@ INLINE void add_vector(vec totals[][PANEL_VECS], int rows, Form form, WeightBloc
     UNROLLED_FOR (int h = 0; h < form.parts; h++) {
         ivec sums[ROWS_AT_ONCE];
         UNROLLED_FOR (int r = 0; r < rows; r++) {
-            sums[r] = bias_of(w.encoding, h);
+            sums[r] = bias_of(w.encoding);
             if (is_corrected) sums[r] += correction(&x[r], form.bits, form.parts, h);
         }
         UNROLLED_FOR (int q = h * quads; q < (h + 1) * quads; q++)

@@ -87,7 +87,8 @@ static void quantised_item(const Matmul *job, int panel, int row, int end) {
         prefetch_outputs(job, row, rows, panel);
         const char *x[CROSSED_ROWS_PER_DECODE];
         for (int r = 0; r < rows; r++) x[r] = (char *)row_at(job->x, x_row(job, row + r));
-        (is_crossed ? multiply_crossed : multiply_quantised)(sums, job->w, panel, x, rows);
+        if (is_crossed) multiply_crossed(sums, job->w, panel, x, rows);
+        else multiply_quantised(sums, job->w, panel, x, rows);
         for (int r = 0; r < rows; r++) write_row(job, row++, panel, (float *)sums[r]);
     }
 }

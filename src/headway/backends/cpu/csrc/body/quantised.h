@@ -11,6 +11,9 @@
 enum {
     WEIGHTS_AHEAD = 2048, /* bytes beyond the next stored block */
     INPUTS_AHEAD = 3,     /* blocks; the rows are too many for the CPU's prefetchers to follow */
+    /* Scales that would not stay in registers anyway are cheaper to decode a super-block at once.
+     */
+    STORES_SCALES = PANEL_VECS > 2,
 };
 
 _Static_assert((ROWS_AT_ONCE & (ROWS_AT_ONCE - 1)) == 0, "the last rows are halved into tiles");
@@ -57,22 +60,22 @@ INLINE ivec correction(const InputBlock *x, int bits, int parts, int part) {
     return (parts == 1 ? whole : part ? whole - first : first) >> (8 - bits);
 }
 
-/* Whether a part's sums start from the bits of BIAS. One fused multiply-add then converts and
- * scales them, with the same result, since BIAS times a scale is exact. In MXFP4 it may overflow.
- */
-INLINE bool is_biased(Encoding encoding, int part) {
-    return DOTS_QUADS && part == 0 && encoding != MXFP4;
+/* Whether a block's sums start from the bits of BIAS. One fused multiply-add then converts and
+ * scales them, with the same result, since BIAS times a scale is exact. In MXFP4 that could
+ * overflow. */
+INLINE bool is_biased(Encoding encoding) {
+    return DOTS_QUADS && ENCODINGS[encoding].form.parts == 1 && encoding != MXFP4;
 }
 
-INLINE ivec bias_of(Encoding encoding, int part) {
-    return is_biased(encoding, part) ? (ivec)splat(BIAS) : (ivec){0};
+INLINE ivec bias_of(Encoding encoding) {
+    return is_biased(encoding) ? (ivec)splat(BIAS) : (ivec){0};
 }
 
 /* Scales the sums of part `h` of a block, and adds them to `y`, which holds any earlier part. */
 INLINE vec add_part(vec y, ivec sums, int h, Encoding encoding, const Scales *s,
                     const InputBlock *x) {
     const Form form = ENCODINGS[encoding].form;
-    if (is_biased(encoding, h)) y = multiply_add((vec)sums, s->scales[h], s->scaled_bias);
+    if (is_biased(encoding)) y = multiply_add((vec)sums, s->scales[h], s->scaled_bias);
     else if (h == 0) y = to_floats((uvec)sums) * s->scales[h];
     else y = multiply_add(to_floats((uvec)sums), s->scales[h], y);
     if (!form.has_offsets) return y;
@@ -134,7 +137,7 @@ INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, WeightBlock
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
                 sums[r][j] =
-                    bias_of(w.encoding, h) +
+                    bias_of(w.encoding) +
                     (form.has_offsets ? (ivec){0} : correction(x[r], form.bits, form.parts, h));
         add_quads(sums, rows, form, w, x, h * quads, quads);
         UNROLLED_FOR (int r = 0; r < rows; r++)
@@ -147,16 +150,17 @@ INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, WeightBlock
 }
 #endif
 
-INLINE void decode_scales(Scales out[restrict][PANEL_VECS], Encoding encoding, EncodedPanel w,
-                          size_t offset) {
-    const Form form = ENCODINGS[encoding].form;
+/* Those of `count` blocks, from `w` on. */
+INLINE void decode_scales(Scales out[restrict][PANEL_VECS], WeightBlock w, int count) {
+    const Form form = ENCODINGS[w.encoding].form;
     UNROLLED_IF_WIDE (int j = 0; j < PANEL_VECS; j++) {
-        Encoded in = encoded_at(w, offset, j);
-        UNROLLED_FOR (int b = 0; b < ENCODINGS[encoding].weights / BLOCK; b++)
+        Encoded in = encoded_at(w.panel, w.offset, j);
+        UNROLLED_FOR (int b = 0; b < count; b++)
             UNROLLED_FOR (int h = 0; h < form.parts; h++) {
-                vec scale = out[b][j].scales[h] = decode_scale(encoding, in, b, h);
-                if (is_biased(encoding, h)) out[b][j].scaled_bias = scale * -BIAS;
-                if (form.has_offsets) out[b][j].offsets[h] = decode_offset(encoding, in, b, h);
+                vec scale = out[b][j].scales[h] = decode_scale(w.encoding, in, w.index + b, h);
+                if (is_biased(w.encoding)) out[b][j].scaled_bias = scale * -BIAS;
+                if (form.has_offsets)
+                    out[b][j].offsets[h] = decode_offset(w.encoding, in, w.index + b, h);
             }
     }
 }
@@ -183,19 +187,22 @@ INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], En
     memset(out, 0, (size_t)rows * sizeof *out);
     size_t offset = 0;
     for (int first = 0; first < count; first += blocks, offset += stored_bytes) {
-        Scales scales[SUPERBLOCK / BLOCK][PANEL_VECS];
-        decode_scales(scales, encoding, w, offset);
+        Scales stored[SUPERBLOCK / BLOCK][PANEL_VECS];
+        if (STORES_SCALES) decode_scales(stored, (WeightBlock){encoding, w, offset}, blocks);
         ROLLED_FOR (int b = 0; b < blocks; b++) {
             prefetch_strips(w, offset + stored_bytes + WEIGHTS_AHEAD + b * bytes, bytes);
-            Values values[PANEL_VECS];
             WeightBlock block = {encoding, w, offset, b};
+            Scales held[PANEL_VECS];
+            if (!STORES_SCALES) decode_scales(&held, block, 1);
+            const Scales *s = STORES_SCALES ? stored[b] : held;
+            Values values[PANEL_VECS];
             if (decodes_first) block.values = decode_values(values, block);
             int r = 0;
             for (; r + at_once <= rows; r += at_once)
-                add_block(out + r, at_once, form, block, scales[b], x + r, first + b);
+                add_block(out + r, at_once, form, block, s, x + r, first + b);
             UNROLLED_FOR (int rest = at_once / 2; rest > 0; rest /= 2) {
                 if (!(rows & rest)) continue;
-                add_block(out + r, rest, form, block, scales[b], x + r, first + b);
+                add_block(out + r, rest, form, block, s, x + r, first + b);
                 r += rest;
             }
         }
@@ -204,24 +211,31 @@ INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], En
 
 /* With one row for a constant, the sums stay in registers. So does the decoded block, except beside
  * the sums of two digits and in NEON's short vectors: there, it is faster to decode each quad as it
- * is used. */
+ * is used.
+ * With 16 lanes, Q6_K's loop for one row draws a tenth less from memory than its general loop. */
 INLINE void multiply_as(Encoding encoding, vec out[][PANEL_VECS], EncodedPanel w,
                         const char *const x[], int rows, int count) {
     bool has_room = !DOTS_LANES && digits_for(ENCODINGS[encoding].form) == 1;
-    if (ROWS_AT_ONCE > 1 && rows == 1) multiply_blocks(encoding, out, w, x, 1, count, has_room);
+    bool has_own_loop = ROWS_AT_ONCE > 1 && !(LANES == 16 && encoding == Q6_K);
+    if (has_own_loop && rows == 1) multiply_blocks(encoding, out, w, x, 1, count, has_room);
     else multiply_blocks(encoding, out, w, x, rows, count, true);
 }
 
+/* A function for each type, since compilers allocate registers badly in one that has them all. */
+#define AS_FUNCTION(encoding, ...)                                                                 \
+    __attribute__((noinline)) static void multiply_##encoding(                                     \
+        vec out[][PANEL_VECS], const Matrix *w, int panel, const char *const x[], int rows) {      \
+        multiply_as(encoding, out, encoded_panel(w, panel), x, rows, w->inputs / BLOCK);           \
+    }
+EACH_ENCODING(AS_FUNCTION)
+
 #define AS_CASE(encoding, ...)                                                                     \
     case encoding:                                                                                 \
-        multiply_as(encoding, out, weights, x, rows, blocks);                                      \
+        multiply_##encoding(out, w, panel, x, rows);                                               \
         break;
 
 /* One panel of x W', for up to ROWS_PER_DECODE converted rows. */
-__attribute__((noinline)) static void multiply_quantised(vec out[][PANEL_VECS], const Matrix *w,
-                                                         int panel, const char *const x[],
-                                                         int rows) {
-    EncodedPanel weights = encoded_panel(w, panel);
-    int blocks = w->inputs / BLOCK;
+INLINE void multiply_quantised(vec out[][PANEL_VECS], const Matrix *w, int panel,
+                               const char *const x[], int rows) {
     switch (w->encoding) { EACH_ENCODING(AS_CASE) }
 }
