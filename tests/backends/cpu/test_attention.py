@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from headway.backends.cpu._kernels import variants
 from headway.backends.cpu.blocks import attention as attention_blocks
 from headway.backends.cpu.blocks.attention import CACHE_DTYPES, allocate_pages
 from headway.backends.cpu.memory import cache_layout
@@ -218,6 +219,27 @@ def test_attention_follows_its_definition_with_the_same_bits_in_any_batch(case, 
         hidden = run(model, (range(others), [40, 41]), (rows, PAGES), output_rows=outputs)
         np.testing.assert_array_equal(hidden[: len(outputs)], whole[rows][outputs - others])
         start += count
+
+
+@pytest.mark.parametrize("case", ["gated", "latent", "sinks"])
+def test_any_number_of_threads_gives_the_same_bits(case):
+    """Many threads make smaller tiles, and share the spans of more of them."""
+    steps = [range(540), range(540, 560), range(560, 564), range(564, 565)]
+    outputs = []
+    for threads in (1, 2, 16, 128):
+        model = open_model(CASES[case], variants()[0], threads)
+        outputs.append(np.concatenate([run(model, (rows, PAGES)) for rows in steps]))
+        np.testing.assert_array_equal(outputs[-1], outputs[0])
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int8"])
+def test_a_later_row_that_is_not_finite_leaves_the_earlier_ones_alone(dtype, variant):
+    """As a draft that will be rejected must."""
+    model, hidden = open_model(CASES["sinks"], variant, dtype=dtype), INPUT[:7].copy()
+    hidden[5:] = [[np.inf], [np.nan]]
+    model.run(hidden, batch((range(7), 0, PAGES)), None, range(2), None)
+    np.testing.assert_array_equal(hidden[:5], run(model, (range(5), PAGES)))
+    assert np.isfinite(hidden).all(axis=1).tolist() == 5 * [True] + 2 * [False]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -6,7 +6,8 @@
 enum {
     MAX_HEAD_DIM = 1024,
     SPAN = 256,            /* positions that share one softmax */
-    MAX_TILE_QUERIES = 48, /* queries that read a span while it is in a core's cache */
+    MAX_STRIPS = 4,        /* that the inner loop takes at once, which may run past a row's end */
+    MAX_TILE_QUERIES = 96, /* queries that read a span while it is in a core's cache */
 };
 
 /* Decoders store integers. Encoders store float16, which has no scales and is never `by_token`. */
@@ -94,7 +95,8 @@ typedef struct {
     float scale;
     bool causal;   /* if not, a row attends up to its sequence's last */
     int window;    /* 0 for none */
-    int span;      /* SPAN, or a multiple of STRIP that covers the whole context */
+    int span;      /* SPAN, or in float16 a multiple of STRIP that covers the whole context */
+    int tile_rows; /* the queries that the build's inner loop takes at once */
     KVCache cache; /* indexed by a batch's `window_pages` if there is a window, else its `pages` */
     Indexer indexer;
 } Attention;
@@ -126,6 +128,12 @@ typedef struct {
     _Alignas(PARTIAL_HEADER * sizeof(float)) float values[];
 } Partial;
 
+/* What a tile multiplies one block of a page by: STRIP columns of its queries, or their weights for
+ * the page's tokens. A word is a float, or two int16, which fill the first half of a row. */
+typedef struct {
+    uint32_t rows[MAX_TILE_ROWS][STRIP];
+} Inputs;
+
 /* Queries of one sequence that read one KV head together. Query q is head q % group of row
  * q / group, where a group is heads / kv_heads. A sparse row shares no tile with another row. */
 typedef struct {
@@ -147,7 +155,8 @@ typedef struct {
     Rows partials;
     int max_partials;
     /* These have a share for each thread. */
-    Rows scores;       /* (threads * MAX_TILE_ROWS, span + 2 * PANEL) */
+    Inputs *inputs; /* (threads, inputs_per_thread) an item's queries, and then a tile's scores */
+    size_t inputs_per_thread;
     Rows own;          /* (threads * (MAX_TILE_QUERIES + MAX_TILE_ROWS)) more partials */
     KVCache strips;    /* one span of a cache that is `by_token`, with the thread as its head */
     int32_t *chosen;   /* (max_rows, top_k + 1) a sparse row's blocks, in ascending order */

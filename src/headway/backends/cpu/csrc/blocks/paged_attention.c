@@ -2,7 +2,8 @@
 #include "paged_attention.h"
 
 enum {
-    ITEMS_PER_THREAD = 4, /* so that threads which finish early find items to take */
+    ITEMS_PER_THREAD = 4,   /* so that threads which finish early find items to take */
+    MIN_PARTIALS = 1 << 13, /* for a decode with its drafts, however few the threads */
     MAX_PARTIALS = 1 << 17,
 };
 
@@ -36,6 +37,7 @@ void read_cache(Transformer *model, Attention *a, PyObject *fields, int token_si
     KVCache cache = {.pages = ANY, .token_size = token_size, .by_token = by_token};
     a->cache = read_pages(model, fields, cache, a->kv_heads, a->head_dim | a->value_dim);
     a->span = a->cache.type == KV_F16 ? round_up(model->max_context, STRIP) : SPAN;
+    a->tile_rows = model->kernels->tile_rows;
     PagePool *pool = a->window ? &model->sliding : &model->full;
     pool->pages = pool->pages ? min(pool->pages, a->cache.pages) : a->cache.pages;
     pool->window = max(pool->window, a->window);
@@ -45,16 +47,20 @@ void read_cache(Transformer *model, Attention *a, PyObject *fields, int token_si
  * contexts that have run. */
 AttentionScratch take_attention_scratch(const Attention *a, Arena *arena) {
     AttentionScratch s = {0};
-    int threads = arena->threads, partial_size = PARTIAL_HEADER + a->value_dim + 3 * STRIP;
+    int threads = arena->threads,
+        partial_size = PARTIAL_HEADER + round_up(a->value_dim, MAX_STRIPS * STRIP);
     /* With more decodes than threads, the threads are busy without sharing any. */
     long long wanted = (long long)threads * a->heads * ceil_div(arena->max_context, a->span);
     s.max_partials = wanted < MAX_PARTIALS ? (int)wanted : MAX_PARTIALS;
+    if (arena->max_context > a->span) s.max_partials = max(s.max_partials, MIN_PARTIALS);
 
     size_t queries = (size_t)arena->max_rows * (size_t)(a->heads / a->kv_heads);
     s.tiles = take_bytes(arena, queries * sizeof(QueryTile));
     s.parts = take_bytes(arena, (queries + (size_t)s.max_partials) * sizeof(TilePart));
     s.merges = take_bytes(arena, queries * sizeof(TilePart));
-    s.scores = take_rows(arena, threads * MAX_TILE_ROWS, a->span + 2 * PANEL, false);
+    int groups = ceil_div(MAX_TILE_QUERIES, a->tile_rows);
+    s.inputs_per_thread = (size_t)(groups * a->head_dim + a->span) / STRIP + MAX_STRIPS;
+    s.inputs = take_bytes(arena, threads * s.inputs_per_thread * sizeof(Inputs));
     s.own = take_rows(arena, threads * (MAX_TILE_QUERIES + MAX_TILE_ROWS), partial_size, false);
     if (a->cache.by_token) {
         s.strips = (KVCache){NULL, a->cache.type, SPAN / STRIP, a->head_dim + a->value_dim};
@@ -84,11 +90,20 @@ void run_rope_and_cache(Pass *pass, AttentionJob *job) {
     if (a->indexer.top_k) run_by_rows(model, model->kernels->cache_index_keys, job, job->rows);
 }
 
-/* Large tiles read the cache least often, and small ones keep more threads busy. */
+/* Large tiles read the cache least often, and small ones keep more threads busy. Spans keep them
+ * busy too, if there is room for all their partials. */
 static int queries_per_tile(const Transformer *model, const AttentionJob *job) {
-    if (job->attention->cache.by_token) return MAX_TILE_QUERIES; /* each tile pays for a copy */
-    int share = ceil_div(job->rows * job->attention->heads, model->threads * ITEMS_PER_THREAD);
-    return min(round_up(share, model->kernels->tile_rows), MAX_TILE_QUERIES);
+    const Attention *a = job->attention;
+    if (a->cache.by_token) return MAX_TILE_QUERIES; /* each tile pays for a copy */
+    long long partials = 0;
+    for (int row = 0; row < job->rows; row++) {
+        RowInfo info = job->row_info[row];
+        int first = first_visible(info.position, a->window) / a->span;
+        partials += (long long)a->heads * (last_visible(a, info) / a->span - first + 1);
+    }
+    int work = partials <= job->scratch.max_partials ? (int)partials : job->rows * a->heads;
+    int share = ceil_div(work, model->threads * ITEMS_PER_THREAD);
+    return min(round_up(share, a->tile_rows), MAX_TILE_QUERIES);
 }
 
 /* Cuts each sequence's queries under one KV head into tiles, and returns their number. */

@@ -89,7 +89,8 @@ static Span span_at(const AttentionItem *item, int start) {
     const int32_t *pages = pages_of(item->job->pages, item->last_row.sequence) + start / STRIP;
     int first = max(first_visible(item->first_row.position, a->window) - start, 0);
     int last = min(last_visible(a, item->last_row) - start, a->span - 1);
-    return (Span){a->cache, item->kv_head, pages, first / STRIP, last / STRIP};
+    return (Span){page_at(a->cache, item->kv_head, 0), page_bytes(a->cache), pages, first / STRIP,
+                  last / STRIP};
 }
 
 /* Copies the span at `start` into the thread's strips. */
@@ -104,7 +105,8 @@ static Span copy_span(const AttentionItem *item, int start, int thread) {
         chosen = chosen_blocks(job, query_at(a, 0, item->tile.first).row);
     int last = min(last_visible(a, item->last_row), start + SPAN - 1);
     int block_size = a->indexer.block_size;
-    Span copy = {job->scratch.strips, thread, in_order, 0, (last - start) / STRIP};
+    Span copy = {page_at(job->scratch.strips, thread, 0), page_bytes(job->scratch.strips), in_order,
+                 0, (last - start) / STRIP};
     for (int p = 0; p <= copy.last_page; p++) {
         char *keys = page_of(&copy, p);
         const char *tokens[STRIP];
@@ -113,7 +115,7 @@ static Span copy_span(const AttentionItem *item, int start, int thread) {
             if (chosen) at = chosen[at / block_size] * block_size + at % block_size;
             char *page = page_at(cache, item->kv_head, pages[at / STRIP]);
             tokens[t] = token_at(cache, page, at % STRIP);
-            scales_of(copy.cache, keys)[t] = scales_of(cache, page)[at % STRIP];
+            page_scales(&copy, p)[t] = scales_of(cache, page)[at % STRIP];
         }
         char *values = keys + a->head_dim * STRIP * kv_type_size(cache.type);
         WITH_INTEGER_TYPE(cache.type, put_values, values, tokens, a->value_dim);
@@ -138,38 +140,62 @@ static Prefetcher prefetcher_for(const AttentionItem *item, int index, int start
     return p;
 }
 
-/* What an item needs of each of its queries, for every span. */
+/* Up to TILE_ROWS of an item's queries, as every span needs them. */
 typedef struct {
-    Query query;
-    int first, last; /* the positions that it sees */
-    Partial *result; /* into which each span is merged */
-} QueryState;
+    int first, count;                        /* among the item's */
+    int firsts[TILE_ROWS], lasts[TILE_ROWS]; /* the positions that each sees */
+    float scales[TILE_ROWS];
+    Inputs *queries;
+} QueryRows;
 
-/* Adds the span at `start` to the results of `count` queries. */
-static void attend_to_span(const AttentionJob *job, int thread, const QueryState *states, int count,
-                           const Span *span, int start, Prefetcher *prefetcher) {
+static QueryRows gather_queries(const AttentionItem *item, int first, int count, Inputs *queries) {
+    const AttentionJob *job = item->job;
     const Attention *a = job->attention;
-    Rows spare = own_partials(job, thread, MAX_TILE_QUERIES);
-    Queries tile;
-    tile.first = INT32_MAX, tile.last = -1;
+    QueryRows rows = {first, count, .queries = queries};
     for (int r = 0; r < count; r++) {
-        QueryState state = states[r];
-        tile.firsts[r] = max(state.first - start, 0);
-        tile.lasts[r] = min(state.last - start, a->span - 1);
-        tile.queries[r] = row_at(job->q, state.query.row) + state.query.head * a->head_dim;
-        tile.scores[r] = row_at(job->scratch.scores, thread * MAX_TILE_ROWS + r);
-        tile.results[r] = state.result->total == 0 ? state.result : partial_at(spare, r);
-        tile.first = min(tile.first, tile.firsts[r]);
-        tile.last = max(tile.last, tile.lasts[r]);
+        Query query = query_at(a, item->kv_head, item->tile.first + first + r);
+        RowInfo info = job->row_info[query.row];
+        const float *q = row_at(job->q, query.row) + query.head * a->head_dim;
+        rows.firsts[r] = first_visible(info.position, a->window);
+        rows.lasts[r] = last_visible(a, info);
+        rows.scales[r] = a->scale * query_scale(q, a->head_dim, a->cache.type);
+        place_query(queries, r, q, a->head_dim, a->cache.type);
     }
-    if (tile.first > tile.last) return;
+    return rows;
+}
 
-    score(count, &tile, span, a, prefetcher);
-    softmax(count, &tile, span, a);
-    sum_values(count, &tile, span, a, prefetcher);
-    for (int r = 0; r < count; r++)
-        if (tile.results[r] != states[r].result)
-            merge(states[r].result, tile.results[r], a->value_dim);
+/* What one thread works in. */
+typedef struct {
+    Rows results; /* a Partial for each of the item's queries, into which each span is merged */
+    Rows spare;
+    Inputs *scores;
+    Prefetcher prefetcher;
+} Workspace;
+
+/* Adds the span at `start` to the results of `rows`. */
+static void attend_to_span(const Attention *a, Workspace *w, const QueryRows *rows,
+                           const Span *span, int start) {
+    Queries tile;
+    tile.queries = rows->queries, tile.scales = rows->scales, tile.scores = w->scores;
+    int count = rows->count, first = INT32_MAX, last = -1;
+    for (int r = 0; r < count; r++) {
+        Partial *so_far = partial_at(w->results, rows->first + r);
+        tile.firsts[r] = max(rows->firsts[r] - start, 0);
+        tile.lasts[r] = min(rows->lasts[r] - start, a->span - 1);
+        tile.results[r] = so_far->total == 0 ? so_far : partial_at(w->spare, r);
+        first = min(first, tile.firsts[r]);
+        last = max(last, tile.lasts[r]);
+    }
+    if (first > last) return;
+    tile.first_page = first / STRIP, tile.last_page = last / STRIP;
+
+    score(count, &tile, span, a, &w->prefetcher);
+    softmax(count, &tile, span, a->cache.type);
+    sum_values(count, &tile, span, a, &w->prefetcher);
+    for (int r = 0; r < count; r++) {
+        Partial *so_far = partial_at(w->results, rows->first + r);
+        if (tile.results[r] != so_far) merge(so_far, tile.results[r], a->value_dim);
+    }
 }
 
 static void attend(const void *argument, int index, int thread) {
@@ -177,29 +203,26 @@ static void attend(const void *argument, int index, int thread) {
     const Attention *a = job->attention;
     AttentionItem item = item_at(job, index);
     QueryTile tile = item.tile;
-    Rows results = own_partials(job, thread, 0);
+    Workspace w = {own_partials(job, thread, 0), own_partials(job, thread, MAX_TILE_QUERIES)};
     if (tile.partials >= 0)
-        results = shared_partials(job, tile, item.kv_head, item.start / a->span - tile.first_span);
-    QueryState states[MAX_TILE_QUERIES];
-    for (int q = 0; q < tile.count; q++) {
-        Query query = query_at(a, item.kv_head, tile.first + q);
-        RowInfo info = job->row_info[query.row];
-        states[q] = (QueryState){query, first_visible(info.position, a->window),
-                                 last_visible(a, info), partial_at(results, q)};
-        states[q].result->total = 0;
-    }
+        w.results =
+            shared_partials(job, tile, item.kv_head, item.start / a->span - tile.first_span);
+    for (int q = 0; q < tile.count; q++) partial_at(w.results, q)->total = 0;
 
-    int tiles = ceil_div(tile.count, TILE_ROWS);
+    Inputs *inputs = job->scratch.inputs + thread * job->scratch.inputs_per_thread;
+    QueryRows rows[(MAX_TILE_QUERIES + TILE_ROWS - 1) / TILE_ROWS];
+    int groups = ceil_div(tile.count, TILE_ROWS);
+    for (int g = 0, q = 0; g < groups; q += rows[g++].count, inputs += a->head_dim / STRIP)
+        rows[g] = gather_queries(&item, q, ceil_div(tile.count - q, groups - g), inputs);
+    w.scores = inputs;
+
     for (int start = item.start; start < item.end; start += a->span) {
         Span span = a->cache.by_token ? copy_span(&item, start, thread) : span_at(&item, start);
-        Prefetcher prefetcher = prefetcher_for(&item, index, start, tiles);
-        for (int q = 0, left = tiles, count; left; left--, q += count) {
-            count = ceil_div(tile.count - q, left);
-            attend_to_span(job, thread, states + q, count, &span, start, &prefetcher);
-        }
+        w.prefetcher = prefetcher_for(&item, index, start, groups);
+        for (int g = 0; g < groups; g++) attend_to_span(a, &w, &rows[g], &span, start);
     }
     for (int q = 0; tile.partials < 0 && q < tile.count; q++)
-        write_output(job, states[q].query, states[q].result);
+        write_output(job, query_at(a, item.kv_head, tile.first + q), partial_at(w.results, q));
 }
 
 static void merge_spans(const void *argument, int index, int thread) {

@@ -1,8 +1,8 @@
 /* Sparse attention's indexer: a key for each block of positions, and each row's best blocks. */
 #pragma once
 
+#include "kv_products.h"
 #include "rope.h"
-#include "span.h"
 
 enum { INDEX_HEADS_AT_ONCE = TILE_ROWS < 4 ? TILE_ROWS : 4 };
 
@@ -65,6 +65,7 @@ INLINE void score_blocks(KVType type, float *scores, const Indexer *indexer, con
                          const int32_t *pages, int first, int last) {
     int head_dim = indexer->head_dim;
     _Alignas(64) char strips[TILE_STRIPS][MAX_HEAD_DIM * STRIP * sizeof(int16_t)];
+    Inputs inputs[MAX_HEAD_DIM / STRIP];
     float key_scales[TILE_STRIPS * STRIP];
     for (int s = 0; s < TILE_STRIPS; s++) {
         const char *keys[STRIP];
@@ -79,15 +80,17 @@ INLINE void score_blocks(KVType type, float *scores, const Indexer *indexer, con
     vec totals[TILE_STRIPS * STRIP_VECS] = {0};
     for (int head = 0; head < indexer->heads; head += INDEX_HEADS_AT_ONCE) {
         const float *queries[INDEX_HEADS_AT_ONCE];
-        UNROLLED_FOR (int r = 0; r < INDEX_HEADS_AT_ONCE; r++)
+        UNROLLED_FOR (int r = 0; r < INDEX_HEADS_AT_ONCE; r++) {
             queries[r] = q + min(head + r, indexer->heads - 1) * head_dim;
+            place_query(inputs, r, queries[r], head_dim, type);
+        }
         StripSums sums;
         clear_sums(&sums, INDEX_HEADS_AT_ONCE, TILE_STRIPS);
-        for (size_t d = 0; d < (size_t)head_dim; d += STRIP) {
+        for (int i = 0; i < head_dim / STRIP; i++) {
             const char *blocks[TILE_STRIPS];
             UNROLLED_FOR (int s = 0; s < TILE_STRIPS; s++)
-                blocks[s] = strips[s] + d * STRIP * kv_type_size(type);
-            multiply_block(&sums, type, INDEX_HEADS_AT_ONCE, TILE_STRIPS, queries, d, blocks);
+                blocks[s] = strips[s] + i * block_bytes(type);
+            multiply_kv(&sums, type, INDEX_HEADS_AT_ONCE, TILE_STRIPS, inputs + i, blocks);
         }
         UNROLLED_FOR (int r = 0; r < INDEX_HEADS_AT_ONCE; r++)
             UNROLLED_FOR (int j = 0; j < TILE_STRIPS * STRIP_VECS; j++) {

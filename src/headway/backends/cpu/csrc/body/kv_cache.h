@@ -62,7 +62,7 @@ INLINE float scale_from(half bits) { return ((vec)((uint32_t)bits << 16 | (uvec)
 /* LANES tokens' scales, of their keys or of their values. */
 INLINE vec load_scales(const KVScales *scales, bool of_values) {
     uvec words = (uvec)load(scales);
-    return (vec)(of_values ? words & 0xffff0000 : words << 16);
+    return (vec)(words << (of_values ? 0 : 16) & 0xffff0000);
 }
 
 /* Writes `x` as integers, and returns their scale. `to` may be `x`. */

@@ -45,14 +45,15 @@ INLINE void store_i16(void *to, vec v) {
         to, _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
 
+/* Volatile, or the compiler reorders a tile and runs out of registers. */
 INLINE vec dot_i16(vec inputs, vec weights, vec sums) {
 #if DOTS_QUADS
-    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(inputs), "x"(weights));
+    __asm__ volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(inputs), "x"(weights));
 #else /* these two do twice the work of an FMA, and use more of the ports */
     vec products;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-            : "+x"(sums), "=&x"(products)
-            : "x"(inputs), "x"(weights));
+    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                     : "+x"(sums), "=&x"(products)
+                     : "x"(inputs), "x"(weights));
 #endif
     return sums;
 }
