@@ -171,7 +171,7 @@ typedef struct {
  *   attend            takes a whole tile, or one span of a shared tile, under one KV head
  *   merge_spans       finishes one query of a shared tile under one KV head
  *
- * An item of each is one row. */
+ * An item of the first is one of a row's `row_parts`, and of the next two one row. */
 typedef struct {
     const Attention *attention;
     Rows q;
@@ -181,6 +181,7 @@ typedef struct {
     Rows index_q, index_k;
     Rows rotations;     /* (rows, 2 * pairs) the cosines, then the sines */
     bool has_rotations; /* if not, `rope_and_cache` computes them */
+    int row_parts;      /* 1, or kv_heads to let more threads than rows share them */
     const RowInfo *row_info;
     PageTable pages;
     AttentionScratch scratch;

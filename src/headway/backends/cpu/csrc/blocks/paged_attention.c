@@ -85,7 +85,8 @@ void run_rope_and_cache(Pass *pass, AttentionJob *job) {
     job->row_info = model->scratch.row_info;
     job->pages = a->window ? pass->batch->window_pages : pass->batch->pages;
     job->rows = pass->rows;
-    run_by_rows(model, model->kernels->rope_and_cache, job, job->rows);
+    job->row_parts = job->has_rotations && job->rows < model->threads ? a->kv_heads : 1;
+    run_by_rows(model, model->kernels->rope_and_cache, job, job->rows * job->row_parts);
     if (a->rope.frequencies) pass->frequencies = a->rope.frequencies;
     if (a->indexer.top_k) run_by_rows(model, model->kernels->cache_index_keys, job, job->rows);
 }

@@ -31,29 +31,32 @@ static void normalise_and_rotate(float *restrict x, int head_dim, Norm norm, Rop
     }
 }
 
-static void cache_row(const AttentionJob *job, int row) {
+static void cache_head(const AttentionJob *job, int row, int head) {
     const Attention *a = job->attention;
     RowInfo info = job->row_info[row];
-    int page = pages_of(job->pages, info.sequence)[info.position / STRIP];
+    char *page =
+        page_at(a->cache, head, pages_of(job->pages, info.sequence)[info.position / STRIP]);
     int slot = info.position % STRIP;
-    float *k = row_at(job->k, row), *v = row_at(job->v, row), normed[MAX_HEAD_DIM];
-    for (int h = 0; h < a->kv_heads; h++, k += a->head_dim, v += a->value_dim) {
-        char *to = page_at(a->cache, h, page);
-        /* The value goes first, since it may be the key before its norm. */
-        cache_value(a, to, slot, normalise_head(normed, v, a->v_norm, a->value_dim));
-        normalise_and_rotate(k, a->head_dim, a->k_norm, a->rope, row_at(job->rotations, row));
-        cache_key(a, to, slot, k);
-    }
+    float *k = row_at(job->k, row) + head * a->head_dim;
+    float *v = row_at(job->v, row) + head * a->value_dim, normed[MAX_HEAD_DIM];
+    /* The value goes first, since it may be the key before its norm. */
+    cache_value(a, page, slot, normalise_head(normed, v, a->v_norm, a->value_dim));
+    normalise_and_rotate(k, a->head_dim, a->k_norm, a->rope, row_at(job->rotations, row));
+    cache_key(a, page, slot, k);
 }
 
-static void rope_and_cache(const void *argument, int row, int thread) {
+static void rope_and_cache(const void *argument, int item, int thread) {
     const AttentionJob *job = argument;
     const Attention *a = job->attention;
-    float *q = row_at(job->q, row), *rotation = row_at(job->rotations, row);
+    int row = item / job->row_parts, part = item % job->row_parts;
+    int heads = a->heads / job->row_parts, kv_heads = a->kv_heads / job->row_parts;
+    float *rotation = row_at(job->rotations, row);
     if (!job->has_rotations) fill_rotation(rotation, a->rope, job->row_info[row].position);
-    for (int h = 0; h < a->heads; h++, q += a->head_dim) {
+    for (int h = part * heads; h < (part + 1) * heads; h++) {
+        float *q = row_at(job->q, row) + h * a->head_dim;
         normalise_and_rotate(q, a->head_dim, a->q_norm, a->rope, rotation);
         prepare_query(q, a->head_dim, a->cache);
     }
-    if (job->k.data) cache_row(job, row);
+    for (int h = part * kv_heads; job->k.data && h < (part + 1) * kv_heads; h++)
+        cache_head(job, row, h);
 }
