@@ -26,7 +26,8 @@ def main(
     model = model or str(file_of(Model.DENSE))
     powers = {2**power for power in range(usable_cores().bit_length())}
     counts = sorted(powers | {each.threads for each in candidate_placements()})
-    flags = {str(threads): [f"--threads={threads}"] for threads in counts} | {"default": []}
+    flags = {str(threads): [f"--threads={threads}"] for threads in counts}
+    flags["default"] = []
     rounds: dict[str, list[Rates]] = {name: [] for name in flags}
     for _ in range(repeats):  # in turns, so that the machine's drift touches all alike
         for name in flags:

@@ -26,6 +26,10 @@ def round_to_int16(
     Returns False, and changes nothing, if the build has no product in int16.
     """
 
+def interleave(memory: NDArray[np.uint8], nodes: NDArray[np.int32], /) -> bool:
+    """Spreads a mapping's unwritten pages over these NUMA nodes. Returns false if the system
+    refuses, or if the process has a policy of its own, as from `numactl`."""
+
 def read_rows(
     out: NDArray[np.uint8], files: NDArray[np.int32], offsets: NDArray[np.int64], /
 ) -> None:
