@@ -9,7 +9,7 @@ from headway.scheduling.tokens.sequence import Sequence
 
 
 class Drafter(Protocol):
-    """A source of drafts that costs next to nothing, and so is asked after every step.
+    """A source of drafts that costs next to nothing, and so is asked after most steps.
 
     A wrong guess costs time, and never changes the reply. The engine drops a draft from its first
     id that the tokenizer lacks, which is never sampled and may have no embedding.

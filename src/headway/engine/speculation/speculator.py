@@ -19,6 +19,9 @@ STRONG = 1.5
 """A free draft that promises this many tokens leaves a model no time to do better."""
 LASTING = 8
 """One that promises this many will probably go on in the next step."""
+SEARCH_PERIOD = 32
+"""Where rows are so dear that only a certain draft would pay, a sequence without drafts looks for
+one once in this many steps. The period falls in proportion to the price of a row."""
 
 
 @dataclass(slots=True)
@@ -81,20 +84,22 @@ class Speculator:
         """
         if self.head:
             self.head.stepped(output)
-        chunks = compress(zip(step.chunks, step.indices, strict=True), going_on)
-        results = {chunk.sequence: output.results[index] for chunk, index in chunks}
-        for sequence in results:
-            self._score(sequence)
+        chunks = list(compress(zip(step.chunks, step.indices, strict=True), going_on))
         best = self._scheduler.best_class
-        batch = [sequence for sequence in results if sequence.urgency.priority_class is best]
-        most, least_share = self._scheduler.drafts.bounds(best, batch)
-        for sequence in batch if most else ():
+        leaders = {c.sequence for c, _ in chunks if c.sequence.urgency.priority_class is best}
+        bounds = self._scheduler.drafts.bounds(best, leaders)
+        for (sequence, _, _, drafts), index in chunks:
             reply = self._replies[sequence]
+            for draft in reply.offers:
+                self.acceptance.record(sequence, draft, sequence.tokens[reply.position :])
+            reply.position, reply.offers, reply.bounds = len(sequence.tokens), [], NO_DRAFTS
             # Under a grammar a draft needs masks, which are asked for only with the sequence's own.
             has_masks = sequence.awaits_mask or not reply.request.matcher
-            if has_masks and (room := self._room_in_reply(sequence)):
-                reply.bounds = DraftBounds(min(most, room), least_share)
-                self._propose(sequence, reply, results[sequence])
+            if bounds.most and has_masks and sequence in leaders:
+                room = self._room_in_reply(sequence)
+                reply.bounds = bounds if room >= bounds.most else bounds._replace(most=room)
+                if room:
+                    self._propose(sequence, output.results[index], had_drafts=bool(drafts))
 
     def adopt(self, sequence: Sequence, draft: Draft) -> None:
         """The draft replaces the sequence's own, whatever it promises."""
@@ -177,19 +182,15 @@ class Speculator:
         given = len(sequence.tokens) - sequence.prompt_len
         return max(0, self._replies[sequence].request.max_tokens - given - 1)
 
-    def _score(self, sequence: Sequence) -> None:
+    def _propose(self, sequence: Sequence, output: SequenceOutput, *, had_drafts: bool) -> None:
         reply = self._replies[sequence]
-        for draft in reply.offers:
-            self.acceptance.record(sequence, draft, sequence.tokens[reply.position :])
-        reply.position, reply.offers, reply.bounds = len(sequence.tokens), [], NO_DRAFTS
-
-    def _propose(self, sequence: Sequence, reply: _Reply, output: SequenceOutput) -> None:
-        drafts = [
-            each.propose(reply.request, sequence, reply.bounds.most) for each in self._drafters
-        ]
+        most, least_share = reply.bounds
+        if had_drafts or reply.position % max(1, int(SEARCH_PERIOD * least_share)) == 0:
+            for drafter in self._drafters:
+                if draft := drafter.propose(reply.request, sequence, most):
+                    self._offer(sequence, draft, must_beat=sum(sequence.draft_chances))
         if output.drafts:
-            drafts.append(Draft(HeadDrafter.source, output.drafts, output.draft_probabilities))
-        for draft in filter(None, drafts):
+            draft = Draft(HeadDrafter.source, output.drafts, output.draft_probabilities)
             self._offer(sequence, draft, must_beat=sum(sequence.draft_chances))
         # Under a grammar, a token goes out only after the drafts that follow it.
         is_first_token = len(sequence.tokens) == sequence.prompt_len + 1
