@@ -83,7 +83,7 @@ def test_status_as_a_table_and_as_json(mixed):
 
 
 def test_a_stream_survives_its_replica_over_http(mixed, tiny_model):
-    body = {"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "temperature": 0}
+    body = {"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "seed": 0}
     calm = reply_of(mixed.complete(**body))["choices"][0]["text"]
     with mixed.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
         os.kill(*mixed.replicas(str(tiny_model)), signal.SIGKILL)

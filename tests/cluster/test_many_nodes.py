@@ -119,7 +119,7 @@ def test_a_node_killed_under_load_loses_no_task_and_fails_no_request(cluster, ti
     hosts = {replica["node"] for replica in deployment["replicas"]}
     assert len(hosts) == 2
 
-    ask = {"prompt": "Hello", "max_tokens": 300, "ignore_eos": True, "temperature": 0}
+    ask = {"prompt": "Hello", "max_tokens": 300, "ignore_eos": True, "seed": 0}
     array = headway.remote(lambda n: time.sleep(0.02) or np.full(10**5, n))
     first = headway.remote(lambda values: int(values[0]))
     arrays = [array.remote(n) for n in range(200)]

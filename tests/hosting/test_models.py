@@ -100,7 +100,7 @@ def test_a_stream_goes_on_with_the_same_text_when_its_replica_is_killed(tiny_mod
 def test_killing_replicas_under_load_fails_no_request(tiny_model, tiny_embedder):
     llm = serve.run(serve.model(tiny_model, served_model_name="llm", replicas=2), name="a")
     embedder = serve.run(serve.model(tiny_embedder, served_model_name="embedder"), name="b")
-    texts = [llm.completions.remote(**LONG, temperature=0) for _ in range(20)]
+    texts = [llm.completions.remote(**LONG, seed=0) for _ in range(20)]
     vectors = [embedder.embeddings.remote(input=["high tide " * 20] * 50) for _ in range(40)]
     vectors[0].result()
     for pid in (replicas("llm")[0], *replicas("embedder")):

@@ -15,7 +15,8 @@ from tests.server.process import PATIENCE, run_headway, serving_all
 from tests.server.wire import error_of, events_of, reply_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
-LONG = {"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "temperature": 0}
+LONG = {"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "seed": 0}
+"""Sampled, since a random model's greedy reply loops, and drafts would end it in a few steps."""
 
 
 @pytest.fixture(scope="module")

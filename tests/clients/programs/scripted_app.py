@@ -51,13 +51,16 @@ class ScriptedRequest(RequestState):
         samples = super().samples(chunk)
         if self._fault or not samples:
             return samples
-        (sample,), written = samples, self.output
-        only = 1 << self._script[len(written)]
-        if sample.allowed and not only & int.from_bytes(sample.allowed, "little"):
-            text = self._tokenizer.decode(self._script[: len(written) + 1])
-            self._fault = f"the grammar forbids the last token of {text!r}"
-        size = self._tokenizer.num_tokens // 8 + 1
-        return [replace(sample, allowed=only.to_bytes(size, "little"))]
+        size, written = self._tokenizer.num_tokens // 8 + 1, len(self.output)
+        for index, token in enumerate(self._script[written : written + len(samples)]):
+            sample, only = samples[index], 1 << token
+            if sample.allowed and not only & int.from_bytes(sample.allowed, "little"):
+                text = self._tokenizer.decode(self._script[: written + index + 1])
+                self._fault = f"the grammar forbids the last token of {text!r}"
+            samples[index] = replace(sample, allowed=only.to_bytes(size, "little"))
+            if chunk.drafts[index : index + 1] != (token,):
+                break  # the later rows follow a wrong draft
+        return samples
 
     def apply_output(self, chunk, output):
         if chunk.ends_sequence and not self.output:

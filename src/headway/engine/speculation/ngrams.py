@@ -121,6 +121,13 @@ class _Index:
         self._tokens = tokens
         self._allocate()
 
+    def _allocate(self) -> None:
+        bits = (4 * len(ORDERS) * max(len(self._tokens), 256)).bit_length()
+        self._table = np.zeros(2**bits, np.int32)
+        self._entries = self._table.data  # quicker for one entry at a time
+        self._shift = 32 - bits
+        self._next = 1  # the first position that is not indexed
+
     def lookup(self) -> list[int]:
         """The positions for the n-grams that end the tokens, the longest first. 0 is none."""
         return [self._entries[slot] for slot in reversed(self._slots(len(self._tokens)))]
@@ -137,13 +144,6 @@ class _Index:
                 for slot in self._slots(position):
                     self._entries[slot] = position
             self._next = end
-
-    def _allocate(self) -> None:
-        bits = (4 * len(ORDERS) * max(len(self._tokens), 256)).bit_length()
-        self._table = np.zeros(2**bits, np.int32)
-        self._entries = self._table.data  # quicker for one entry at a time
-        self._shift = 32 - bits
-        self._next = 1  # the first position that is not indexed
 
     def _slots(self, position: int) -> list[int]:
         """Those of the n-grams that end before a position."""

@@ -13,7 +13,7 @@ from headway.scheduling.tokens.draft_lengths import MAX_PASSES, NO_DRAFTS, Draft
 from headway.scheduling.tokens.drafts import Acceptance, Draft
 from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.sequence import Sequence
-from headway.scheduling.tokens.steps import ScheduledStep
+from headway.scheduling.tokens.steps import ScheduledChunk, ScheduledStep
 
 STRONG = 1.5
 """A free draft that promises this many tokens leaves a model no time to do better."""
@@ -117,7 +117,7 @@ class Speculator:
         drafts = {sequence: Draft(drafter.source) for sequence in weak}
         forecast = self._forecast(drafter.source, batch, weak, drafter.seconds(drafts))
         drafter.catch_up(weak, forecast.saving)
-        if not forecast.count:
+        if not forecast.length:
             return
         growing, spent = {s: draft for s, draft in drafts.items() if drafter.is_ready(s)}, 0.0
         for length in range(1, MAX_PASSES + 1):
@@ -137,29 +137,25 @@ class Speculator:
 
     def draft_requests(self, step: ScheduledStep) -> list[DraftRequest | None]:
         """What the step is to ask of the model's draft head, for the step after it."""
-        leaders = [
-            c for c in step.chunks if c.sequence.urgency.priority_class is step.priority_class
-        ]
-        if not self.head or step.is_starvation_step or not all(c.ends_sequence for c in leaders):
+        if not self.head or step.is_starvation_step:
             return []
-        # The head's drafts follow all that the step may commit, and must fit in the reply.
-        rooms = {
-            sequence: room
-            for sequence, _, _, drafts in leaders
-            if (room := self._room_in_reply(sequence) - len(drafts) - 1) > 0
-            and (
-                self._replies[sequence].source == HeadDrafter.source
-                or sum(sequence.draft_chances) < LASTING
-            )
-        }
-        if not rooms:
+        best, head = step.priority_class, self.head
+        leaders = [chunk for chunk in step.chunks if chunk.sequence.urgency.priority_class is best]
+        rooms = {c.sequence: room for c in leaders if (room := self._room_for_head(c)) > 0}
+        if not (rooms and all(chunk.ends_sequence for chunk in leaders)):
             return []
         batch = [chunk.sequence for chunk in leaders]
-        count, least_chance, _ = self._forecast(
-            HeadDrafter.source, batch, rooms, self.head.seconds_per_pass
-        )
-        budgets = {sequence: (min(count, room), least_chance) for sequence, room in rooms.items()}
-        return self.head.requests(step, budgets) if count else []
+        length, least_chance, _ = self._forecast(head.source, batch, rooms, head.seconds_per_pass)
+        budgets = {sequence: (min(length, room), least_chance) for sequence, room in rooms.items()}
+        return head.requests(step, budgets) if length else []
+
+    def _room_for_head(self, chunk: ScheduledChunk) -> int:
+        """The head's drafts follow all that the step may commit, and must fit in the reply."""
+        sequence = chunk.sequence
+        is_own = self._replies[sequence].source == HeadDrafter.source
+        if sum(sequence.draft_chances) >= LASTING and not is_own:
+            return 0
+        return self._room_in_reply(sequence) - len(chunk.drafts) - 1
 
     def _forecast(
         self,
@@ -171,7 +167,7 @@ class Speculator:
         """Whether a source with passes of `seconds` should draft for some of the batch."""
         rates = [self.acceptance.rate(sequence, source) for sequence in drafting]
         forecast = self._scheduler.drafts.forecast(batch, rates, seconds)
-        if not forecast.count:
+        if not forecast.length:
             for sequence in drafting:
                 self.acceptance.skip(sequence, source)
         return forecast

@@ -47,7 +47,7 @@ NO_DRAFTS = DraftBounds(0, 1.0)
 class Forecast(NamedTuple):
     """What a source that takes time for each token is expected to be worth to a batch."""
 
-    count: int = 0
+    length: int = 0
     """The best number of tokens for each sequence."""
     least_chance: float = 1.0
     """A draft that is less likely than this to be accepted whole is not worth another pass."""
