@@ -49,7 +49,7 @@ reference = cache(reference_logprobs)
 
 
 def allowed_kl(variant):
-    """Only the BF16 build rounds activations. The rest differ by their float16 cache alone."""
+    """Only the BF16 build rounds activations to 8 digits. The rest keep about 11, or more."""
     return 0.002 if "BF16" in variant else 0.00005
 
 

@@ -153,9 +153,24 @@ INLINE void add_winograd_pairs(Sums *sums, int rows, int strips, const float *x,
     }
 }
 
-/* A few rows, and the weights that they meet in one slice of the inputs. */
+/* Adds the group that starts at `x`, and moves `w` on to the next. */
+INLINE void add_i16_group(Sums *sums, int rows, int strips, bool winograd, bool fetches_all,
+                          const float *x, Strips *w) {
+    if (!fetches_all) __builtin_prefetch(w->at[0] + w->ahead);
+    UNROLLED_FOR (int pair = 0; pair < GROUP / 2; pair++) {
+        UNROLLED_FOR (int s = 0; s < strips; s++)
+            if (fetches_all) __builtin_prefetch(w->at[s] + w->ahead + pair * w->pair_stride);
+        if (!winograd) add_i16_pair(sums, rows, strips, x, w, pair);
+        else if (pair % 2 == 0) add_winograd_pairs(sums, rows, strips, x, w, pair);
+    }
+    UNROLLED_FOR (int s = 0; s < strips; s++) w->at[s] += pair_bytes(I16);
+    w->ahead += w->ahead_step;
+}
+
+/* A few rows, and the weights that they meet in one slice of the inputs, or in all. */
 typedef struct {
     const float *x; /* rows of SLICE_STRIDE */
+    size_t slice_stride;
     Strips w;
     int depth;
     bool fetches_all; /* whether the tile prefetches from every plane, or from one */
@@ -171,18 +186,10 @@ INLINE void add_slice_tile(int rows, bool winograd, bool fetches_all, float out[
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
                 sums.v[r][j] = load(&out[r][first * STRIP + j * LANES]);
-        for (const float *x = tile->x, *end = x + tile->depth / 2; x < end; x += GROUP / 2) {
-            if (!fetches_all) __builtin_prefetch(w.at[0] + w.ahead);
-            UNROLLED_FOR (int pair = 0; pair < GROUP / 2; pair++) {
-                if (fetches_all)
-                    UNROLLED_FOR (int s = 0; s < strips; s++)
-                        __builtin_prefetch(w.at[s] + w.ahead + pair * w.pair_stride);
-                if (!winograd) add_i16_pair(&sums, rows, strips, x, &w, pair);
-                else if (pair % 2 == 0) add_winograd_pairs(&sums, rows, strips, x, &w, pair);
-            }
-            UNROLLED_FOR (int s = 0; s < strips; s++) w.at[s] += pair_bytes(I16);
-            w.ahead += w.ahead_step;
-        }
+        const float *slice = tile->x;
+        for (int left = tile->depth; left > 0; left -= SLICE, slice += tile->slice_stride)
+            for (const float *x = slice; x < slice + min(left, SLICE) / 2; x += GROUP / 2)
+                add_i16_group(&sums, rows, strips, winograd, fetches_all, x, &w);
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
                 store(&out[r][first * STRIP + j * LANES], sums.v[r][j]);
@@ -198,11 +205,13 @@ __attribute__((noinline)) static void add_slice(float out[][PANEL], const Matrix
                 WITH_CONSTANT_ROWS(rows, add_slice_tile, winograd, all, out, tile);
 }
 
+INLINE bool is_gathered(const Matmul *job, int rows) { return job->x_rows && rows > 1; }
+
 /* The slice from input `k` on of a tile's rows. Rows that lie apart are copied into `gathered`. */
 INLINE const float *slice_of_rows(const Matmul *job, int first, int rows, int k,
                                   float gathered[][SLICE_STRIDE]) {
     const float *slice = job->x.data + k / SLICE * job->x.slice_stride;
-    if (!job->x_rows || rows == 1) return slice + (size_t)x_row(job, first) * SLICE_STRIDE;
+    if (!is_gathered(job, rows)) return slice + (size_t)x_row(job, first) * SLICE_STRIDE;
     for (int r = 0; r < rows; r++)
         UNROLLED_FOR (int c = 0; c < SLICE / 2; c += LANES)
             store(&gathered[r][c], load(slice + (size_t)x_row(job, first + r) * SLICE_STRIDE + c));

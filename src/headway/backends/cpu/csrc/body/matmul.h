@@ -1,8 +1,7 @@
 /* Matrix multiplication, over weights in the layout that matrix.h defines. */
 #pragma once
 
-/* In bytes, for a lone tile. More rows leave the core less room to run ahead by itself. */
-INLINE int prefetch_distance(int rows) { return 256 * min(rows, 4); }
+enum { PREFETCH_DISTANCE = 256, I16_PREFETCH_DISTANCE = 1024 }; /* in bytes, of a lone tile */
 
 INLINE void multiply_tile(int rows, Type type, float out[][PANEL], const Matmul *job, int first,
                           Strips w) {
@@ -105,7 +104,7 @@ static void plain_item(const Matmul *job, int panel, int row, int end) {
     Strips w = {
         .at = {first, first + plane * (GROUP / 2)},
         .pair_stride = (size_t)plane,
-        .ahead = tiles == 1 ? prefetch_distance(end - row) : run,
+        .ahead = tiles == 1 ? PREFETCH_DISTANCE : run,
         .ahead_step = pace - pair,
     };
     for (; tiles > 0; tiles--, w.ahead += groups * pace) {
@@ -118,30 +117,42 @@ static void plain_item(const Matmul *job, int panel, int row, int end) {
 }
 
 #if DOTS_I16
-/* A slice of the panel stays in the L1 cache while all the rows pass it, and meanwhile their tiles
- * fetch the next slice between them. Few tiles each take a part of every plane. Many take a plane
- * each, which leaves their loops fewer instructions. */
+/* Sets what tile `t` prefetches. A block's tiles fetch the next slice between them. Few tiles each
+ * take a part of every plane. Many take one plane each, which saves their loops instructions. */
+INLINE void share_prefetching(SliceTile *tile, int t, int tiles) {
+    const int planes = tile_strips(TILE_ROWS) * GROUP / 2, pair = (int)pair_bytes(I16);
+    tile->fetches_all = tiles < planes;
+    int parts = tile->fetches_all ? tiles : tiles / planes,
+        part = tile->fetches_all ? t : t / planes;
+    int pace = ceil_div(pair, parts);
+    tile->w.ahead = tiles == 1 ? I16_PREFETCH_DISTANCE : tile->depth / GROUP * (pair + part * pace);
+    if (!tile->fetches_all) tile->w.ahead += t % planes * (ptrdiff_t)tile->w.pair_stride;
+    tile->w.ahead_step = pace - pair;
+}
+
+/* A slice of the panel stays in the L1 cache while all the rows pass it. */
 static void i16_block(const Matmul *job, int panel, int first, int end) {
     int inputs = job->w->inputs, tiles = ceil_div(end - first, TILE_ROWS);
-    int planes_at_once = tile_strips(TILE_ROWS) * GROUP / 2;
-    ptrdiff_t pair = (ptrdiff_t)pair_bytes(I16), run = inputs / GROUP * pair;
-    ptrdiff_t plane = job->w->outputs / PANEL * run;
-    SliceTile tile = {.w.pair_stride = (size_t)plane, .fetches_all = tiles < planes_at_once};
-    ptrdiff_t pace = ceil_div((int)pair, tile.fetches_all ? tiles : tiles / planes_at_once);
-    tile.w.ahead_step = pace - pair;
     int fewest = (end - first) / tiles, fuller_tiles = (end - first) % tiles;
+    size_t pair = pair_bytes(I16), run = inputs / GROUP * pair,
+           plane = job->w->outputs / PANEL * run;
+    SliceTile tile = {.slice_stride = job->x.slice_stride, .w.pair_stride = plane};
+    /* A lone tile reads each weight once, so it need not stop between slices. */
+    int step = tiles == 1 && !is_gathered(job, end - first) ? inputs : SLICE;
 
+    for (int c = (panel + 1) * PANEL; c < (panel + 2) * PANEL; c += STRIP) { /* the next panel's */
+        __builtin_prefetch(job->w->i16_scales + c);
+        if (uses_winograd(job->w)) __builtin_prefetch(job->w->i16_terms + c);
+    }
     _Alignas(64) float sums[I16_BLOCK_ROWS][PANEL], gathered[TILE_ROWS][SLICE_STRIDE];
-    for (int k = 0; k < inputs; k += SLICE) {
-        tile.depth = min(SLICE, inputs - k);
+    for (int k = 0; k < inputs; k += step) {
+        tile.depth = min(step, inputs - k);
         tile.w.at[0] = job->w->data + panel * run + k / GROUP * pair;
         tile.w.at[1] = tile.w.at[0] + plane * (GROUP / 2);
-        bool is_last = k + SLICE >= inputs;
+        bool is_last = k + step >= inputs;
         for (int t = 0, row = first; t < tiles; t++) {
-            int rows = fewest + (t < fuller_tiles), groups = tile.depth / GROUP;
-            int part = tile.fetches_all ? t : t / planes_at_once;
-            tile.w.ahead = tiles == 1 ? prefetch_distance(rows) : groups * (pair + part * pace);
-            if (!tile.fetches_all) tile.w.ahead += t % planes_at_once * plane;
+            int rows = fewest + (t < fuller_tiles);
+            share_prefetching(&tile, t, tiles);
             tile.x = slice_of_rows(job, row, rows, k, gathered);
             float (*own)[PANEL] = &sums[row - first];
             if (k == 0) start_sums(own, job, row, rows, panel);
