@@ -12,6 +12,9 @@ typedef struct {
     /* What weights of -128 would give with all the values, and with the first half. A product
      * starts from such a sum, which cancels what was added to make the weights unsigned. */
     int32_t corrections[2];
+#if !DOTS_QUADS
+    uint32_t pair_corrections[2]; /* what weights of -32 would give in each half's 16-bit sums */
+#endif
     int8_t values[][BLOCK]; /* for each digit */
 } InputBlock;
 
@@ -40,8 +43,9 @@ INLINE int largest_input(const Matrix *w) {
     return w->is_crossed ? 128 - centre_of(ENCODINGS[w->encoding].form) : INT8_MAX;
 }
 
-/* Adds in the 16-bit fields of a word, since summing across a vector is slower. */
-INLINE int sum_of_16(const int8_t values[16]) {
+/* In its two 16-bit fields, the sums of the first and of the second pairs of four quads, each plus
+ * 1024. This adds in the fields of a word, since summing across a vector is slower. */
+INLINE uint32_t sum_pairs(const int8_t values[16]) {
     const uint64_t ones = 0x0001000100010001;
     uint64_t words[2], sums = 0;
     memcpy(words, values, sizeof words);
@@ -49,7 +53,7 @@ INLINE int sum_of_16(const int8_t values[16]) {
         uint64_t biased = words[i] ^ ones * 0x8080;
         sums += (biased & ones * 0xff) + (biased >> 8 & ones * 0xff);
     }
-    return (int)(sums * ones >> 48) - 16 * 128;
+    return (uint32_t)(sums + (sums >> 32));
 }
 
 /* Magnitudes are ordered as their bits are, and NaN is above them all. */
@@ -79,7 +83,16 @@ INLINE void quantise_block(InputBlock *restrict out, const float *restrict x, fl
     for (int i = 0; i < BLOCK; i++) values[i] = (int8_t)bits[i];
     if (digits == 1) memcpy(out->values, values, BLOCK);
     else split_into_digits(out->values, values);
-    int first = sum_of_16(values), sum = first + sum_of_16(values + BLOCK / 2);
+    int halves[2];
+    UNROLLED_FOR (int h = 0; h < 2; h++) {
+        uint32_t pairs = sum_pairs(values + h * BLOCK / 2);
+        halves[h] = (int)(pairs * 0x10001 >> 16) - 2 * 1024;
+#if !DOTS_QUADS
+        /* Each field is 2^15 too high until the last step, so that neither borrows. */
+        out->pair_corrections[h] = 32 * (2048 * 0x10001 - pairs) ^ 0x80008000;
+#endif
+    }
+    int first = halves[0], sum = first + halves[1];
     out->sum = (float)sum;
     out->corrections[0] = -128 * sum;
     out->corrections[1] = -128 * first;

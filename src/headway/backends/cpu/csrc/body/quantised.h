@@ -92,6 +92,10 @@ INLINE uvec input_quad(const InputBlock *x, int digit, int quad) {
     return word + (uvec){0};
 }
 
+/* Whether a correction enters the 16-bit sums, not the wide ones. Centred so, 6-bit weights can be
+ * summed over half a block without overflow, which is twice as far. */
+INLINE bool corrects_pairs(Form form) { return !DOTS_QUADS && form.bits == 6; }
+
 /* Adds the products of the `count` quads from `first` on, for each of `rows` rows. */
 INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, WeightBlock w,
                       const InputBlock *const x[], int first, int count) {
@@ -103,7 +107,9 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, WeightBlock 
 #else
     const int digits = digits_for(form);
     /* The most quads that cannot overflow. */
-    const int run = digits > 1 ? count : min(count, 128 >> form.bits);
+    const int run = digits > 1             ? count
+                    : corrects_pairs(form) ? QUADS / 2
+                                           : min(count, 128 >> form.bits);
     UNROLLED_FOR (int start = first; start < first + count; start += run) {
         svec pairs[ROWS_AT_ONCE * MAX_DIGITS][PANEL_VECS]; /* for each digit of each row */
         UNROLLED_FOR (int q = start; q < start + run; q++)
@@ -112,6 +118,8 @@ INLINE void add_quads(ivec sums[][PANEL_VECS], int rows, Form form, WeightBlock 
                     uvec inputs = input_quad(x[n / digits], n % digits, q);
                     pairs[n][j] = q == start ? multiply_pair(weight_quad(w, j, q), inputs)
                                              : dot_pair(weight_quad(w, j, q), inputs, pairs[n][j]);
+                    if (q == start && corrects_pairs(form))
+                        pairs[n][j] += (svec)(x[n]->pair_corrections[start / run] + (uvec){0});
                 }
         UNROLLED_FOR (int n = 0; n < rows * digits; n++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
@@ -137,8 +145,9 @@ INLINE void add_block(vec totals[][PANEL_VECS], int rows, Form form, WeightBlock
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
                 sums[r][j] =
-                    bias_of(w.encoding) +
-                    (form.has_offsets ? (ivec){0} : correction(x[r], form.bits, form.parts, h));
+                    bias_of(w.encoding) + (form.has_offsets || corrects_pairs(form)
+                                               ? (ivec){0}
+                                               : correction(x[r], form.bits, form.parts, h));
         add_quads(sums, rows, form, w, x, h * quads, quads);
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
