@@ -62,6 +62,37 @@ def test_it_rejoins_its_source_at_the_first_token_after_an_edit(written):
     assert last_draft(prompt, [*PASSAGE[:10], *written, 1]).tokens == PASSAGE[10:14]
 
 
+@pytest.mark.parametrize("name", [[50], [50, 51, 52], [40], [40, 41, 42]])
+def test_a_name_that_has_been_changed_once_is_changed_again(name):
+    def text(name):
+        return [*PASSAGE[:10], *name, *PASSAGE[10:20], *name, *PASSAGE[20:]]
+
+    reply = text(name)[:36]
+    drafts = list(replying(text([40, 41]), reply))
+    for at in range(16, 32):
+        assert drafts[at - 1].tokens == reply[at : at + 4]
+
+
+def test_a_change_that_is_not_made_again_is_forgotten():
+    def text(first):
+        return [*PASSAGE[:10], first, *PASSAGE[10:20], 3, *PASSAGE[20:30], 3, *PASSAGE[30:]]
+
+    assert last_draft(text(3), text(5)[:31]).tokens == [PASSAGE[29], 3, *PASSAGE[30:32]]
+
+
+def test_any_text_gets_drafts_of_its_own_tokens():
+    """Copies of recent tokens with small edits, so that sources overlap their copies."""
+    rng = random.Random(0)
+    for _ in range(60):
+        reply = rng.choices(range(1, 5), k=4)
+        while len(reply) < 120:
+            reply += reply[-rng.randint(1, 14) :][: rng.randint(1, 12)]
+            reply += rng.choices(range(1, 5), k=rng.randint(0, 1))
+        for draft in filter(None, replying([1], reply)):
+            assert len(draft.tokens) == len(draft.confidences) == 4
+            assert set(draft.tokens) <= set(reply) | {1}
+
+
 def test_one_request_never_sees_anothers_tokens():
     drafter = NgramDrafter()
     assert drafter.propose(REQUEST, Sequence("", [*PASSAGE, 100], Urgency()), 4)

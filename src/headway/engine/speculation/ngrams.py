@@ -1,5 +1,6 @@
 """Drafts by copying: where a sequence's last tokens have occurred before, what followed them."""
 
+from collections.abc import Iterator
 from itertools import cycle, islice, takewhile
 
 import numpy as np
@@ -16,6 +17,8 @@ LONG_MATCH = 6
 """After a match of this length, the reply is taken to be a copy of that passage, with edits."""
 EDIT_TOKENS = 16
 """The most tokens that one edit is taken to add or to remove."""
+MAX_REPLACED = 4
+"""A longer edit is not expected to recur."""
 RESUME_BONUS = 2
 """A match just after the last edit counts as this many tokens longer."""
 CONFIDENCE = {
@@ -50,7 +53,7 @@ class NgramDrafter:
         if not length:
             return None
         # A copy that reaches the sequence's end goes on with what it has copied.
-        copied = islice(cycle(sequence.tokens[position : position + limit]), limit)
+        copied = islice(cycle(matcher.copy()), limit)
         tokens = list(takewhile(lambda token: token not in request.stop_token_ids, copied))
         source = "prompt" if position < sequence.prompt_len else "reply"
         by_length = _BY_LENGTH[source]
@@ -61,37 +64,75 @@ class NgramDrafter:
 
 
 class _Matcher:
-    """Finds the position in a growing list of tokens that its end most likely repeats."""
+    """Finds the position in a growing list of tokens that its end most likely repeats.
+
+    A short edit that the copy has made, as in renaming a variable, is expected to be made again.
+    """
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._index = _Index(tokens)
         self._seen = len(tokens)  # at the last `match`
         self._position = self._length = 0  # of the last match
+        self._written = 0  # how many tokens of a replacement at `_position` the copy has already
         self._edit = self._edited_at = 0  # where a long match ended: in its source, and in the copy
+        self._replacements: dict[int, tuple[list[int], list[int]]] = {}  # by the first old token
 
     def match(self) -> tuple[int, int]:
         """The position of the token to guess next, and how many before it match. 0 if none do."""
         self._follow()
         self._index.update()
-        if self._length < LONG_MATCH:
-            scored = [(self._length, self._position), *self._after_edit()]
+        if self._length < LONG_MATCH and not self._written:
+            rejoined = self._after_edit()
+            scored = [(self._length, self._position), *rejoined]
             scored += [(self._matching(position), position) for position in self._index.lookup()]
-            self._length, self._position = max(scored, key=lambda each: each[0])
+            self._length, self._position = best = max(scored, key=lambda each: each[0])
+            if best in rejoined:
+                self._note_replacement()
         return self._position, self._length
+
+    def copy(self) -> Iterator[int]:
+        """The tokens from the last match on, with the replacements made."""
+        position, skipped = self._position, self._written
+        while position < len(self._tokens):
+            old, new = self._replacement(position)
+            yield from new[skipped:]
+            position, skipped = position + len(old), 0
 
     def _follow(self) -> None:
         """Moves the last match along its source, as far as the new tokens agree with it."""
-        tokens = self._tokens
-        for at in range(self._seen, len(tokens)) if self._length else ():
-            if tokens[at] != tokens[self._position]:
+        for at in range(self._seen, len(self._tokens)) if self._length else ():
+            old, new = self._replacement(self._position)
+            if self._tokens[at] != new[self._written]:
+                if old != new:
+                    del self._replacements[old[0]]
                 if self._length >= LONG_MATCH:
-                    self._edit, self._edited_at = self._position, at
-                self._length = 0
+                    self._edit, self._edited_at = self._position, at - self._written
+                self._length = self._written = 0
                 break
-            self._position += 1
             self._length += 1
-        self._seen = len(tokens)
+            self._written = (self._written + 1) % len(new)
+            self._position += 0 if self._written else len(old)
+        self._seen = len(self._tokens)
+
+    def _replacement(self, position: int) -> tuple[list[int], list[int]]:
+        """The source's next tokens, and what the copy is expected to have in their place."""
+        same = [self._tokens[position]]
+        old, new = self._replacements.get(same[0], (same, same))
+        end = position + len(old)  # a deletion must not take the source past its copy
+        return (
+            (old, new) if end < self._seen and self._tokens[position:end] == old else (same, same)
+        )
+
+    def _note_replacement(self) -> None:
+        """The copy has rejoined its source at `_position`."""
+        tokens, start, copy_start = self._tokens, self._edit, self._edited_at
+        old, new = tokens[start : self._position], tokens[copy_start:]
+        while old and new and old[-1] == new[-1]:
+            del old[-1], new[-1]
+        if (old or new) and max(len(old), len(new)) <= MAX_REPLACED:
+            before = [] if old and new else [tokens[start - 1]]  # tells where to insert or delete
+            self._replacements[(before + old)[0]] = before + old, before + new
 
     def _after_edit(self) -> list[tuple[int, int]]:
         """The matches by which the copy may rejoin its source, the nearest first."""
