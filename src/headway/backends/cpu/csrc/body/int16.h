@@ -186,10 +186,13 @@ INLINE void add_slice_tile(int rows, bool winograd, bool fetches_all, float out[
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
                 sums.v[r][j] = load(&out[r][first * STRIP + j * LANES]);
-        const float *slice = tile->x;
-        for (int left = tile->depth; left > 0; left -= SLICE, slice += tile->slice_stride)
-            for (const float *x = slice; x < slice + min(left, SLICE) / 2; x += GROUP / 2)
-                add_i16_group(&sums, rows, strips, winograd, fetches_all, x, &w);
+        /* One loop that always runs, or the compiler keeps some of AVX2's sums in memory. */
+        size_t k = 0;
+        do { /* only a lone tile, which fetches from every plane, goes past its first slice */
+            size_t at = fetches_all ? k / SLICE * tile->slice_stride + k % SLICE / 2 : k / 2;
+            add_i16_group(&sums, rows, strips, winograd, fetches_all, tile->x + at, &w);
+            k += GROUP;
+        } while (k < (size_t)tile->depth);
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
                 store(&out[r][first * STRIP + j * LANES], sums.v[r][j]);

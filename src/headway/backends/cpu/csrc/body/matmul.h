@@ -125,7 +125,8 @@ INLINE void share_prefetching(SliceTile *tile, int t, int tiles) {
     int parts = tile->fetches_all ? tiles : tiles / planes,
         part = tile->fetches_all ? t : t / planes;
     int pace = ceil_div(pair, parts);
-    tile->w.ahead = tiles == 1 ? I16_PREFETCH_DISTANCE : tile->depth / GROUP * (pair + part * pace);
+    int ahead = SLICE / GROUP * pair + tile->depth / GROUP * part * pace;
+    tile->w.ahead = tiles == 1 ? I16_PREFETCH_DISTANCE : ahead;
     if (!tile->fetches_all) tile->w.ahead += t % planes * (ptrdiff_t)tile->w.pair_stride;
     tile->w.ahead_step = pace - pair;
 }
