@@ -11,9 +11,6 @@
 enum {
     WEIGHTS_AHEAD = 2048, /* bytes beyond the next stored block */
     INPUTS_AHEAD = 3,     /* blocks; the rows are too many for the CPU's prefetchers to follow */
-    /* Scales that would not stay in registers anyway are cheaper to decode a super-block at once.
-     */
-    STORES_SCALES = PANEL_VECS > 2,
 };
 
 _Static_assert((ROWS_AT_ONCE & (ROWS_AT_ONCE - 1)) == 0, "the last rows are halved into tiles");
@@ -62,9 +59,11 @@ INLINE ivec correction(const InputBlock *x, int bits, int parts, int part) {
 
 /* Whether a block's sums start from the bits of BIAS. One fused multiply-add then converts and
  * scales them, with the same result, since BIAS times a scale is exact. In MXFP4 that could
- * overflow. */
+ * overflow. On x86 it pays only with registers to spare, and with no correction to add it to. */
 INLINE bool is_biased(Encoding encoding) {
-    return DOTS_QUADS && ENCODINGS[encoding].form.parts == 1 && encoding != MXFP4;
+    const Form form = ENCODINGS[encoding].form;
+    if (!DOTS_QUADS || form.parts > 1 || encoding == MXFP4) return false;
+    return DOTS_LANES || (LANES == 16 && form.has_offsets);
 }
 
 INLINE ivec bias_of(Encoding encoding) {
@@ -193,17 +192,19 @@ INLINE void multiply_blocks(Encoding encoding, vec out[restrict][PANEL_VECS], En
     const int at_once = ceil_div(ROWS_AT_ONCE, digits_for(form));
     const int blocks = ENCODINGS[encoding].weights / BLOCK;
     const size_t stored_bytes = ENCODINGS[encoding].bytes * STRIP, bytes = stored_bytes / blocks;
+    /* Scales that would not stay in registers are cheaper to decode a super-block at a time. */
+    const bool stores_scales = PANEL_VECS > 2 || ENCODINGS[encoding].grid_size;
     memset(out, 0, (size_t)rows * sizeof *out);
     size_t offset = 0;
     for (int first = 0; first < count; first += blocks, offset += stored_bytes) {
         Scales stored[SUPERBLOCK / BLOCK][PANEL_VECS];
-        if (STORES_SCALES) decode_scales(stored, (WeightBlock){encoding, w, offset}, blocks);
+        if (stores_scales) decode_scales(stored, (WeightBlock){encoding, w, offset}, blocks);
         ROLLED_FOR (int b = 0; b < blocks; b++) {
             prefetch_strips(w, offset + stored_bytes + WEIGHTS_AHEAD + b * bytes, bytes);
             WeightBlock block = {encoding, w, offset, b};
             Scales held[PANEL_VECS];
-            if (!STORES_SCALES) decode_scales(&held, block, 1);
-            const Scales *s = STORES_SCALES ? stored[b] : held;
+            if (!stores_scales) decode_scales(&held, block, 1);
+            const Scales *s = stores_scales ? stored[b] : held;
             Values values[PANEL_VECS];
             if (decodes_first) block.values = decode_values(values, block);
             int r = 0;
