@@ -42,7 +42,8 @@ MODELS = {
     "recurrent": (qwen3_5.MOE, "auto"),
     "sparse": (qwen4.SMALL, "auto"),
 }
-"""A published case, and the type of its KV cache. All but the first have experts."""
+"""A published case, and the type of its KV cache. All but the first have experts, and the
+recurrent one has a draft head."""
 UNUSED = BOS
 """It is never sampled, and its embedding is not finite, as that of an untrained token may be."""
 BAD_TOKENS = [UNUSED, UNUSED, END_OF_TURN, -1, NUM_TOKENS, 10**6, 2**40]
@@ -65,7 +66,7 @@ class Kernels:
         options = BackendOptions(
             CONTEXT, 8, None, NUM_TOKENS, [UNUSED], capacity, threads=1, kv_cache_dtype=dtype
         )
-        self._backend = CpuBackend(Checkpoint.open(folder, layers), options)
+        self._backend = CpuBackend(Checkpoint.open(folder, layers).with_draft_head(), options)
         self.capacity = self._backend.capacity
         self.layers_until_pause = None
 
@@ -289,6 +290,7 @@ class Scenario:
         assert all(pool.unheld == pool.size for pool in scheduler.cache.pools)
         sampled = [len(samples) for batch in engine.batches for samples in batch.samples if samples]
         tokens = sum(map(len, self.expected.values()))
+        self.seen["head"] += sum(any(batch.draft_requests) for batch in engine.batches)
         self.seen.update(tokens=tokens, decodes=len(sampled), rejected=sum(sampled) - tokens)
 
 
@@ -304,6 +306,7 @@ def test_no_drafter_changes_a_reply(models, name):
     check()
     assert seen["tokens"] > 1.3 * seen["decodes"], "drafts were accepted"
     assert [event for event in EVENTS if seen[event] <= 0] == []
+    assert bool(seen["head"]) == (name == "recurrent")
 
 
 @pytest.mark.parametrize("name", ["sliding", "recurrent"])

@@ -82,8 +82,9 @@ def test_a_split_hybrid_gives_the_same_chats_and_reuses_their_prefixes(tmp_path)
 
 @embedded_only
 def test_replies_are_unchanged_when_each_stage_is_killed_in_turn(published):
-    model = published(qwen3_5.MOE)  # of whose stages only the last has KV pages
+    model = published(qwen3_5.MOE)  # of whose stages only the last has KV pages and a draft head
     llm, whole, chance = split(model, 3).completions, LLM(model), random.Random(0)
+    scheduler = replicas("llm")
 
     def begin():
         prompt = chance.choices(range(4, 400), k=chance.randint(1, 150))
@@ -104,6 +105,7 @@ def test_replies_are_unchanged_when_each_stage_is_killed_in_turn(published):
         eventually(lambda stage=stage: replicas(f"llm/stage-{stage}"))
         kill(other)  # the first recovery is waiting for it
         assert [text_of([*chunks, *decoding]), text_of(prefilling)] == [first.text, second.text]
+        assert replicas("llm") == scheduler
 
 
 def test_a_stream_outlives_a_stage_and_its_scheduler(tiny_model):
@@ -199,7 +201,6 @@ def test_int8_in_stages_is_int8_whole(tmp_path):
     assert found.result()["choices"] == expected.result()["choices"]
 
 
-@embedded_only
 def test_a_draft_model_runs_beside_the_scheduler(tiny_model, tiny_embedder):
     whole = serve.run(serve.model(tiny_model, speculation="off"), name="whole")
     llm = split(tiny_model, draft_model=tiny_model, device=f"cpu:{min(os.sched_getaffinity(0))}")

@@ -122,7 +122,7 @@ class Weights:
     def head_nbytes(self) -> int:
         """What the last stage holds beside its layers: the head with its norm, also if it is tied
         to the embedding, and any draft head with the embedding that it reads."""
-        parts = ["final_norm", "head", *["embedding"] * bool(self._draft_head)]
+        parts = ["final_norm", "head", "embedding"] if self._draft_head else ["final_norm", "head"]
         return self._nbytes([*(self._ends.get(part, {}) for part in parts), *self._draft_head])
 
     def embedding(self) -> Tensors:

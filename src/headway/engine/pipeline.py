@@ -100,7 +100,8 @@ class Stage:
             step.batch.hidden = forward.activations()
             return step
         draft_seconds = 0.0
-        if any(step.batch.draft_requests):
+        # A stage that replaces a lost one may have failed to load the head.
+        if any(step.batch.draft_requests) and self.backend.capacity.has_draft_head:
             assert isinstance(forward, DraftingPass)
             started = time.perf_counter()
             forward.draft(results, pause)

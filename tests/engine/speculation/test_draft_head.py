@@ -27,24 +27,27 @@ from headway.urgency import Urgency
 from tests.hosting.test_planning import Chain, plan
 from tests.published import qwen3_5
 
-PARAMS = SamplingParams(seed=0, max_tokens=120, ignore_eos=True, temperature=0.7)
+PARAMS = SamplingParams(
+    seed=0, max_tokens=120, ignore_eos=True, temperature=0.7, logprobs=1, prompt_logprobs=1
+)
 GREEDY = {"temperature": 0, "frequency_penalty": 2}
 AUTO, OFF = EngineOptions(device="cpu"), EngineOptions(device="cpu", speculation="off")
 
 
-def reply(loaded, params=PARAMS):
-    """The tokens, and how many steps gave them. The draft head is the only drafter, and the
+def reply(loaded, params=PARAMS, given=()):
+    """The deltas, and how many steps gave them. The draft head is the only drafter, and the
     policy sees a large model's costs: a row and a pass of the head each add a tenth of a step."""
-    core, tokens, steps = loaded.core, [], 0
+    core, deltas, steps = loaded.core, [], 0
     if core.speculator:
         core.speculator._drafters.clear()
         core.scheduler.drafts._cost = SimpleNamespace(predict=lambda shape: (9 + shape.rows) * 1e-9)
-    core.add(loaded.input_processor.requests("Hello world", params, Urgency()))
+    (request,) = loaded.input_processor.requests("Hello world", params, Urgency())
+    core.add([replace(request, id="", output=[delta.token for delta in given])])
     with patch.object(HeadDrafter, "seconds_per_pass", 1e-9):
         while core.has_work:
-            tokens += (new := [delta.error or delta.token for delta in core.step()])
+            deltas += (new := core.step())
             steps += bool(new)
-    return tokens, steps
+    return deltas, steps
 
 
 def with_head(change):
@@ -74,9 +77,11 @@ def test_a_head_that_predicts_gives_the_same_reply_in_fewer_steps(
     # So that drafts get masks on a busy machine too.
     monkeypatch.setattr("headway.scheduling.tokens.masks.MaskPlanner.draft_seconds", lambda *_: 60)
     folder, params = published(qwen3_5.PREDICTING), replace(PARAMS, **changes)
-    tokens, steps = reply(load(folder, replace(AUTO, **options)), params)
-    assert tokens == reply(load(folder, replace(OFF, **options)), params)[0]
-    assert steps < 0.75 * len(tokens)
+    expected, _ = reply(load(folder, replace(OFF, **options)), params)
+    for given in (40, 0):  # at first it resumes a reply that another engine began
+        deltas, steps = reply(load(folder, replace(AUTO, **options)), params, expected[:given])
+        assert deltas == expected[given:]
+        assert steps < 0.75 * len(deltas)
 
 
 @pytest.mark.parametrize("factor", [-1, np.nan])
@@ -97,6 +102,9 @@ def test_a_stalled_pass_does_not_price_the_head_out():
 
     assert after(2, 2, 100) == 1
     assert after(100, 100) == 50
+    for _ in range(5):  # stopped for a better class before its first pass
+        head.stepped(StepOutput(0, {0: SequenceOutput()}, 1, False, 1e-6))
+    assert after() == 50
     assert after(*STALE_STEPS * [0]) == 0
 
 
@@ -107,9 +115,14 @@ def test_the_last_stage_drafts_and_its_plan_has_room_for_that(tmp_path, tied):
     parts = [Checkpoint.open(folder, each.layers) for each in plans]
     stages = [load_stage(x, AUTO, lambda _: SoleTurn(), plans[0].capacity) for x in parts]
 
-    tokens, steps = reply(assemble(Checkpoint.open(folder), AUTO, Chain(stages)))
-    assert tokens == reply(load(folder, OFF))[0]
-    assert steps < 0.75 * len(tokens)
+    split = assemble(Checkpoint.open(folder), AUTO, Chain(stages))
+    deltas, steps = reply(split)
+    assert deltas == reply(load(folder, OFF))[0]
+    assert steps < 0.75 * len(deltas)
+    # As if the last stage had been replaced by one that could not load the head.
+    stages[-1].backend = load_stage(parts[-1], OFF, lambda _: SoleTurn(), plans[0].capacity).backend
+    split.core.scheduler.restart()
+    assert reply(split) == (deltas, len(deltas))
 
     def beside_weights(plan, part):
         cache = cache_layout(part.spec.stateful_parts, "auto").bytes_of(plan.capacity)

@@ -42,6 +42,7 @@ def with_draft_head_if_it_fits(checkpoint: Checkpoint, options: BackendOptions) 
     plan of a split model has decided that already."""
 
     def room(each: Checkpoint) -> tuple[bool, bool]:
+        """Whether the model fits, and whether its longest sequence does."""
         memory = {"weights": each.weights.nbytes, "available": available_memory()}
         try:
             capacity = plan_capacity(each.spec, options, **memory)
@@ -178,7 +179,8 @@ class CpuDraftHead:
         pages: Indices,
         output_rows: Indices | None = None,
     ) -> Activations:
-        """Runs the head's layer, and returns its rows from before the final norm."""
+        """Runs the head's layer, and returns its rows from before the final norm. The layout of a
+        row is that of `CpuModel.draft_kernels`."""
         size, width = self._size, self._model.width
         rows = np.zeros((len(embedded), 3 * width), np.float32)
         rows[:, width : width + size] = self._norm("token", embedded)

@@ -159,6 +159,7 @@ class MaskCollector:
             accepted = sum(len(each) - 1 for each in tokens.values() if each)
             draft_seconds = self.planner.draft_seconds(group, self.busy, accepted)
             guesses = group.guesses() if draft_seconds and group.may_draft else {}
+            # A worker's first request only compiles.
             group.is_drafting = bool(guesses) and group.worker.has_compiled
             group.worker.ask(tokens, RESPONSE_SECONDS[group.role], guesses, draft_seconds)
         return [group for group in started if group.role is MaskRole.QUICK]

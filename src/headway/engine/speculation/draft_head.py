@@ -12,7 +12,7 @@ from headway.scheduling.tokens.steps import ScheduledStep
 
 RECENT_TOKENS = 256
 RARE_TOKENS = 2
-"""How many of those may have ids that the head does not score."""
+"""The head scores enough ids to cover all but this many of a reply's last `RECENT_TOKENS`."""
 MIN_SCORED_TOKENS = 65_536
 STALE_STEPS = 256
 """After this many steps without a pass its timings are forgotten. If stalls have made the head seem
@@ -27,7 +27,8 @@ def ids_to_score(sequence: Sequence) -> int:
     """
     tokens = sequence.tokens
     recent = sorted(tokens[max(sequence.prompt_len, len(tokens) - RECENT_TOKENS) :]) or [0]
-    return max(MIN_SCORED_TOKENS, recent[-1 - RARE_TOKENS * len(recent) // RECENT_TOKENS] + 1)
+    rare = RARE_TOKENS * len(recent) // RECENT_TOKENS
+    return max(MIN_SCORED_TOKENS, recent[-1 - rare] + 1)
 
 
 class HeadDrafter:
@@ -51,16 +52,18 @@ class HeadDrafter:
         """`budgets` has the most drafts for a sequence, and the least chance that is worth another.
         This adds to the sequences' pages, so call it before those are read."""
         requests: list[DraftRequest | None] = []
-        for sequence, start, rows, _ in step.chunks if budgets else ():
+        for sequence, start, rows, _ in step.chunks:
             most, least = budgets.get(sequence, (0, 0))
             most = self._cache.reserve_positions(sequence, start + rows, most)
             requests.append(DraftRequest(most, least, ids_to_score(sequence)) if most else None)
         return requests
 
     def stepped(self, output: StepOutput) -> None:
-        self._steps_without_pass = 0 if output.draft_seconds else self._steps_without_pass + 1
-        if output.draft_seconds:
-            passes = max(1, *(len(result.drafts) for result in output.results.values()))
+        results = output.results.values()
+        if output.draft_seconds and (passes := max(len(result.drafts) for result in results)):
             self._timings.append(output.draft_seconds / passes)
-        elif self._steps_without_pass == STALE_STEPS:
+            self._steps_without_pass = 0
+            return
+        self._steps_without_pass += 1
+        if self._steps_without_pass == STALE_STEPS:
             self._timings.clear()

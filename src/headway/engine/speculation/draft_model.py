@@ -19,6 +19,7 @@ from headway.backends.sampling import Sampling
 from headway.device.turn import Turn
 from headway.engine.batches import forward_batch
 from headway.engine.messages import Request
+from headway.scheduling.tokens.bounded_state import RecurrentStateManager
 from headway.scheduling.tokens.cost import ONE_TOKEN, CostModel, StepShape
 from headway.scheduling.tokens.drafts import Draft
 from headway.scheduling.tokens.kv_cache import KVCacheManager
@@ -31,7 +32,8 @@ logger = logging.getLogger("headway.llm.draft_model")
 MAX_SEQUENCES = 16
 """The most that it drafts for at once. A larger batch has no rows to spare for drafts."""
 MAX_LAG = 16
-"""A sequence with more tokens than this to compute must catch up before it gets drafts."""
+"""A sequence's *lag* is the tokens that the draft model has yet to compute. With more than this, it
+must catch up before it gets drafts."""
 EXPECTED_TOKENS = 64
 """A reply is expected to go on for this many tokens, or for as many as it has had."""
 PROBE_PERIOD = 128
@@ -41,8 +43,8 @@ slow spell of the machine cannot rule it out for good."""
 
 class _Entry(NamedTuple):
     request: Request
-    sequence: Sequence
-    """It has its own pages and its own `computed`, but shares the engine's list of tokens."""
+    own: Sequence
+    """The sequence in the draft model's cache. It shares the engine's list of tokens."""
 
 
 class DraftModel:
@@ -73,14 +75,14 @@ class DraftModel:
         self._entries[sequence] = _Entry(request, own)
 
     def forget(self, sequence: Sequence) -> None:
-        if (entry := self._entries.pop(sequence, None)) and entry.sequence.pages:
-            self.cache.free(entry.sequence)
+        if (entry := self._entries.pop(sequence, None)) and entry.own.pages:
+            self.cache.free(entry.own)
 
     def is_ready(self, sequence: Sequence) -> bool:
         entry = self._entries.get(sequence)
         if entry is None or len(sequence.tokens) >= self._max_len:
             return False
-        return 0 < entry.sequence.remaining <= MAX_LAG
+        return 0 < entry.own.remaining <= MAX_LAG
 
     def catch_up(self, sequences: Collection[Sequence], saving: float) -> None:
         """Runs one short pass for those whose coming tokens will repay all that they lag by."""
@@ -92,10 +94,10 @@ class DraftModel:
         lagging = [s for s in sequences if s in self._entries and not self.is_ready(s)]
         chunks, shape, predict = [], StepShape(), self._cost.predict
         seconds = LONG_STEP * predict(ONE_TOKEN)
-        for sequence in sorted(lagging, key=lambda s: self._entries[s].sequence.remaining):
+        for sequence in sorted(lagging, key=lambda s: self._entries[s].own.remaining):
             if not (self._is_worth_catching_up(sequence, saving) and self._make_room(sequence)):
                 continue
-            own = self._entries[sequence].sequence
+            own = self._entries[sequence].own
             rows = min(own.remaining - 1, self._backend.capacity.max_step_rows - shape.rows)
             while rows > MAX_LAG and predict(shape.plus(own.computed, rows, 0)) > seconds:
                 rows = rows * 3 // 4
@@ -150,12 +152,12 @@ class DraftModel:
     def _make_room(self, sequence: Sequence) -> bool:
         """Gives a sequence the memory for its tokens, if need be that of preempted or less urgent
         ones. If that is not enough it is forgotten: equals would evict each other step by step."""
-        own, own_class = self._entries[sequence].sequence, sequence.urgency.priority_class
+        own, own_class = self._entries[sequence].own, sequence.urgency.priority_class
         self.cache.suspend(own)  # releases the state slots of its last draft
         donors = (
-            entry.sequence
+            entry.own
             for other, entry in self._entries.items()
-            if entry.sequence.pages
+            if entry.own.pages
             and (other.status is not Status.RUNNING or other.urgency.priority_class > own_class)
         )
         while self.cache.shortfall(own, headroom=0):
@@ -173,10 +175,10 @@ class DraftModel:
         entry = self._entries.get(sequence)
         if entry is None or len(sequence.tokens) + count > self._max_len:
             return False
-        own, windows, slots = entry.sequence, self.cache.windows, self.cache.slots
+        own, windows, slots = entry.own, self.cache.windows, self.cache.slots
         if slots and count == 1:
             # The first pass may have made a snapshot of one slot, and the draft's rows need two.
-            has_slots = self._make_room(sequence) and slots.reserve_drafts(own, 1)
+            has_slots = self._make_room(sequence) and slots.reserve_drafts(own, 1) == 1
             if not has_slots:
                 return False
         if windows:
@@ -186,7 +188,8 @@ class DraftModel:
         return self.cache.reserve_positions(own, len(own.tokens), count) == count
 
     def _chunk(self, sequence: Sequence, draft: Draft) -> ScheduledChunk:
-        own = self._entries[sequence].sequence
+        """A first pass computes the tokens that are new. Each later one takes the last draft."""
+        own = self._entries[sequence].own
         if not draft.tokens:
             return ScheduledChunk(own, own.computed, own.remaining)
         return ScheduledChunk(own, len(own.tokens) + len(draft.tokens) - 1, 1, (draft.tokens[-1],))
@@ -196,7 +199,7 @@ class DraftModel:
         distributions are close, at any temperature."""
         sampling, size = self._entries[sequence].request.sampling, self._vocab_size
         if not sampling.adjusts_logits:
-            history = range(len(sequence.tokens) + len(draft.tokens))
+            history = range(len(sequence.tokens) + len(draft.tokens))  # only its length is read
             return SampleRequest(sampling, history, sequence.prompt_len, logprobs=0)
         tokens = [token if token < size else 0 for token in sequence.tokens] + draft.tokens
         bias = {token: value for token, value in sampling.logit_bias.items() if token < size}
@@ -236,18 +239,25 @@ class DraftModel:
                 self.cache.reserve_snapshots(own, start + rows)
         batch = forward_batch(self.cache, chunks, samples, [None] * len(chunks))
         batch.tokens[batch.tokens >= self._vocab_size] = 0  # tokens that only the target has
-        if slots := self.cache.slots:
-            assert batch.read_slots is not None
-            assert batch.write_slots is not None
-            last_rows = (batch.counts.cumsum() - 1).tolist()
-            for index, (own, start, _, drafts) in enumerate(chunks):
-                if drafts:  # a draft's rows write two slots in turn, and leave the committed one
-                    pair = [*slots.writes(own, len(own.tokens) + 1).values()]
-                    earlier = start - len(own.tokens)
-                    batch.write_slots[last_rows[index]] = pair[earlier % 2]
-                    if earlier:
-                        batch.read_slots[index] = pair[(earlier - 1) % 2]
+        if self.cache.slots:
+            _alternate_slots(batch, chunks, self.cache.slots)
         return batch
+
+
+def _alternate_slots(
+    batch: ForwardBatch, chunks: list[ScheduledChunk], slots: RecurrentStateManager
+) -> None:
+    """Has a draft's rows write two slots in turn, so that the committed state stays as it is."""
+    assert batch.read_slots is not None
+    assert batch.write_slots is not None
+    last_rows = (batch.counts.cumsum() - 1).tolist()
+    for index, (own, start, _, drafts) in enumerate(chunks):
+        if drafts:
+            pair = [*slots.writes(own, len(own.tokens) + 1).values()]
+            earlier_drafts = start - len(own.tokens)
+            batch.write_slots[last_rows[index]] = pair[earlier_drafts % 2]
+            if earlier_drafts:
+                batch.read_slots[index] = pair[(earlier_drafts - 1) % 2]
 
 
 def _shape(chunks: list[ScheduledChunk]) -> StepShape:

@@ -197,7 +197,7 @@ class RecurrentStateManager(BoundedStateManager):
             self.pool.unheld - self._left_to_others(sequence),
         )
         self._inner[sequence] = {known + index: self._allocate(sequence) for index in range(count)}
-        return count
+        return len(self._inner[sequence])
 
     def reserve_snapshot(self, sequence: Sequence, boundary: int, points: ResumePoints) -> None:
         """Has the next step store a snapshot, unless other work has a better use for the slot."""

@@ -47,6 +47,13 @@ class KVCacheManager:
         held = (manager.held(sequence) for manager in self.bounded if manager.pool is pool)
         return len(next(held, sequence.pages))
 
+    def prefix_hit(self, sequence: Sequence) -> list[int]:
+        """The cached pages that the sequence can skip: every kind of state must resume there."""
+        pages, first = self._cached_pages(sequence), sequence.computed // self.page_size
+        if pages and self.bounded:
+            del pages[max(0, self._last_resumable(sequence, first + len(pages)) - first) :]
+        return pages
+
     def demands(self, sequence: Sequence) -> dict[PagePool, int]:
         """How many unheld pages `fill` would take from each pool."""
         hits, first = self.prefix_hit(sequence), sequence.computed // self.page_size
@@ -125,7 +132,8 @@ class KVCacheManager:
         return count
 
     def reserve_positions(self, sequence: Sequence, start: int, count: int) -> int:
-        """For a draft head: full pages for up to `count` positions. Returns for how many."""
+        """Adds full-attention pages for up to `count` positions from `start`, where a draft head or
+        a draft model writes its guesses' keys and values. Returns for how many."""
         pages = len(sequence.pages) + self.pool.available_to_drafts(sequence.urgency.priority)
         if (count := min(count, pages * self.page_size - start)) <= 0:
             return 0
@@ -269,13 +277,6 @@ class KVCacheManager:
 
     def _lacking(self, sequence: Sequence, drafts: int = 0) -> int:
         return max(0, -(-(len(sequence.tokens) + drafts) // self.page_size) - len(sequence.pages))
-
-    def prefix_hit(self, sequence: Sequence) -> list[int]:
-        """The cached pages that the sequence can skip: every kind of state must resume there."""
-        pages, first = self._cached_pages(sequence), sequence.computed // self.page_size
-        if pages and self.bounded:
-            del pages[max(0, self._last_resumable(sequence, first + len(pages)) - first) :]
-        return pages
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         pages = []

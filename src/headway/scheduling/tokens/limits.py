@@ -67,7 +67,7 @@ class BackendCapacity:
             max_step_rows=min(stage.max_step_rows for stage in stages),
             can_pause=all(stage.can_pause for stage in stages),
             max_step_samples=min(stage.max_step_samples for stage in stages),
-            has_draft_head=stages[-1].has_draft_head,
+            has_draft_head=any(stage.has_draft_head for stage in stages),
             is_batch_invariant=all(stage.is_batch_invariant for stage in stages),
             window=max(stage.window for stage in stages),
             # A stage with no layers of a kind has no such pool.

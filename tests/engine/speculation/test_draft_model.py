@@ -35,11 +35,12 @@ HUGE_SAVING = 1e3
 class SelfDrafting:
     """Drives a model's own `DraftModel` as an engine would, along the replies that it gives."""
 
-    def __init__(self, folder, **options):
-        self.target, self.turn = load(folder, INT8), SoleTurn()
+    def __init__(self, folder, options=INT8, **draft_options):
+        self.target, self.turn = load(folder, options), SoleTurn()
         checkpoint = Checkpoint.open(folder)
         draft = open_draft_model(folder, checkpoint, "cpu")
-        self.model = load_draft_model(draft, checkpoint, replace(INT8, **options), self.turn)
+        options = replace(options, **draft_options)
+        self.model = load_draft_model(draft, checkpoint, options, self.turn)
         self.to_come = {}
 
     def start(self, prompt=PROMPT, params=PARAMS, **urgency):
@@ -87,8 +88,8 @@ def folder(request, tmp_path, published):
     return write_checkpoint(tmp_path, request.param)
 
 
-def assert_guesses_every_token(folder, params):
-    run, rng = SelfDrafting(folder), random.Random(0)
+def assert_guesses_every_token(folder, params, options=INT8):
+    run, rng = SelfDrafting(folder, options), random.Random(0)
     sequences = run.start(params=params)
     while lengths := {s: min(rng.randint(1, 5), len(run.to_come[s])) for s in sequences}:
         assert run.draft(lengths) == {s: run.to_come[s][: lengths[s]] for s in sequences}
@@ -100,9 +101,12 @@ def assert_guesses_every_token(folder, params):
     assert not run.holds_memory()
 
 
-@pytest.mark.parametrize("changes", [{}, {"temperature": 0, "frequency_penalty": 0}])
-def test_a_model_guesses_every_token_of_its_own_replies(folder, changes):
-    assert_guesses_every_token(folder, replace(PARAMS, **changes))
+@pytest.mark.parametrize(
+    ("changes", "dtype"), [({}, "auto"), ({"temperature": 0, "frequency_penalty": 0}, "int8")]
+)
+def test_a_model_guesses_every_token_of_its_own_replies(folder, changes, dtype):
+    options = replace(INT8, kv_cache_dtype=dtype)
+    assert_guesses_every_token(folder, replace(PARAMS, **changes), options)
 
 
 @pytest.mark.parametrize("case", distinct_cases(), ids=str)
@@ -171,6 +175,17 @@ def test_short_memory_goes_to_the_more_urgent_and_else_to_the_first(tiny_model):
     assert not run.guesses(first, 1)
 
 
+def test_bulk_drafts_end_early_if_no_state_slot_can_be_spared(published, caplog):
+    run = SelfDrafting(published(qwen3_5.DENSE), max_num_seqs=2)
+    (sequence,) = run.start(params=replace(PARAMS, n=1), priority=10)
+    run.catch_up([sequence])
+    pool = run.model.cache.slots.pool
+    while pool.unheld > 1:
+        pool.allocate()
+    assert run.draft({sequence: 3})[sequence] == run.to_come[sequence][:1]
+    assert not caplog.records
+
+
 @pytest.fixture
 def drafted(monkeypatch):
     """Has engines take drafts for free, since a tiny model's never pay. Counts their tokens."""
@@ -211,12 +226,23 @@ def test_an_engine_accepts_what_a_model_drafts_for_itself_after_the_first_token(
     assert sum(tokens for tokens, _ in steps) > 2 * len(steps)
 
 
+def test_a_reply_that_another_engine_began_gets_drafts(folder, drafted):
+    params, loaded = replace(PARAMS, n=1), with_draft_model(folder, folder)
+    (expected,) = replies(load(folder, INT8), PROMPT, params).values()
+    tokens, steps = [delta.token for delta in expected], []
+    (request,) = loaded.input_processor.requests(PROMPT, params, Urgency())
+    loaded.core.add([replace(request, output=tokens[:30])])
+    while loaded.core.has_work:
+        steps += filter(None, [loaded.core.step()])
+    assert [delta.token for deltas in steps for delta in deltas] == tokens[30:]
+    assert len(steps) < 20
+
+
 def test_the_target_may_have_a_few_tokens_that_the_draft_model_lacks(tmp_path, drafted, caplog):
     target = write_checkpoint(tmp_path / "target", vocab_size=NUM_TOKENS + 128)
     add_tokens(target, ["<a>", "<b>"])
-    draft = write_checkpoint(
-        tmp_path / "draft", vocab_size=NUM_TOKENS, hidden_size=48
-    )  # no padding
+    # Its embedding has no padding.
+    draft = write_checkpoint(tmp_path / "draft", vocab_size=NUM_TOKENS, hidden_size=48)
     params, prompt = replace(PARAMS, logit_bias={NUM_TOKENS + 1: 3}), [5, NUM_TOKENS, 6]
     expected = replies(load(target, INT8), prompt, params)
     assert replies(with_draft_model(target, draft), prompt, params) == expected
