@@ -161,6 +161,9 @@ class Liar:
     def catch_up(self, sequences, saving):
         pass
 
+    def end_round(self):
+        pass
+
     def forget(self, sequence):
         pass
 

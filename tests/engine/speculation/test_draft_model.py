@@ -154,6 +154,7 @@ def test_a_pass_stops_for_a_better_class_or_without_the_turn(folder, monkeypatch
         run.turn.pause_word[0] = PriorityClass.INTERACTIVE
         run.model.extend(drafts)
         run.turn.pause_word[0] = PriorityClass.NORMAL
+        run.model.end_round()
         with monkeypatch.context() as patch:
             patch.setattr(run.turn, "take", lambda priority: False)
             run.model.extend(drafts)
@@ -224,6 +225,18 @@ def test_an_engine_accepts_what_a_model_drafts_for_itself_after_the_first_token(
             steps.append((len(deltas), len(drafted)))
     assert steps[:2] == [(1, 0), (1, 0)]
     assert sum(tokens for tokens, _ in steps) > 2 * len(steps)
+
+
+def test_a_round_of_drafts_takes_one_turn_on_the_device(tiny_model, drafted, monkeypatch):
+    loaded, events = with_draft_model(tiny_model, tiny_model), []
+    monkeypatch.setattr(SoleTurn, "take", lambda *_: events.append("take") or True)
+    monkeypatch.setattr(SoleTurn, "release", lambda _: events.append("release"))
+    loaded.core.add(loaded.input_processor.requests(PROMPT, replace(PARAMS, n=1), Urgency()))
+    while loaded.core.has_work:
+        events.clear()
+        loaded.core.step()
+        assert events in (["take", "release"], 2 * ["take", "release"])  # the drafts', the step's
+    assert len(drafted) > 20
 
 
 def test_a_reply_that_another_engine_began_gets_drafts(folder, drafted):

@@ -34,6 +34,9 @@ class Oracle:
         self.calls[sequence.id] += 1
         return Draft(self.source, [self.guess(sequence, n) for n in range(limit)], [0.8] * limit)
 
+    def end_round(self):
+        pass
+
     def extend(self, drafts):
         for sequence, draft in drafts.items():
             self.calls[sequence.id] += 1

@@ -64,7 +64,7 @@ class DraftModel:
         self._backend, self._turn, self._cost = backend, turn, cost
         self._max_len, self._vocab_size = max_len, vocab_size
         self._entries: dict[Sequence, _Entry] = {}  # by the engine's sequence
-        self._has_failed = False
+        self._has_failed = self._has_turn = False
         self._unused_rounds = 0
 
     def add(self, request: Request, sequence: Sequence) -> None:
@@ -124,6 +124,11 @@ class DraftModel:
                 self.forget(sequence)
             elif output.tokens[0] not in self._entries[sequence].request.stop_token_ids:
                 drafts[sequence].append(output.tokens[0], exp(output.logprobs[0].logprob))
+
+    def end_round(self) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            self._turn.release()
 
     def trim_memory(self) -> bool:
         slots = self.cache.slots.pool.trim(MAX_SEQUENCES) if self.cache.slots else []
@@ -210,8 +215,11 @@ class DraftModel:
         self, chunks: list[ScheduledChunk], samples: list[list[SampleRequest]]
     ) -> list[SequenceOutput]:
         """Returns nothing if the pass got no turn, paused for a better class, or failed."""
-        priority = min((chunk.sequence.urgency.priority for chunk in chunks), default=None)
-        if priority is None or not self._turn.take(priority):
+        if not chunks:
+            return []
+        priority = min(chunk.sequence.urgency.priority for chunk in chunks)
+        self._has_turn = self._has_turn or self._turn.take(priority)
+        if not self._has_turn:
             return []
         began = time.perf_counter()
         try:
@@ -223,8 +231,6 @@ class DraftModel:
             logger.exception("The draft model failed, so replies go on without it")
             self._has_failed, self._entries = True, {}
             return []
-        finally:
-            self._turn.release()
         self._cost.observe(_shape(chunks), time.perf_counter() - began)
         for chunk in chunks:
             if not chunk.drafts:

@@ -54,6 +54,10 @@ class StepwiseDrafter(Protocol):
         A draft that it leaves as it was, for want of memory or time, is complete for this step.
         """
 
+    def end_round(self) -> None:
+        """Gives back the device, which it keeps from a round's first pass. If each pass took a turn
+        of its own, each would wait for a step of any model that shares the device."""
+
     def forget(self, sequence: Sequence) -> None:
         """The sequence has ended."""
 

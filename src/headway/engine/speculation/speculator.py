@@ -116,24 +116,12 @@ class Speculator:
             return
         drafts = {sequence: Draft(drafter.source) for sequence in weak}
         forecast = self._forecast(drafter.source, batch, weak, drafter.seconds(drafts))
-        drafter.catch_up(weak, forecast.saving)
-        if not forecast.length:
-            return
-        growing, spent = {s: draft for s, draft in drafts.items() if drafter.is_ready(s)}, 0.0
-        for length in range(1, MAX_PASSES + 1):
-            if not growing or is_interrupted():
-                break
-            spent += drafter.seconds(growing)
-            drafter.extend(growing)
-            growing = {
-                sequence: draft
-                for sequence, draft in growing.items()
-                if len(draft.tokens) == length < self.bounds(sequence).most
-            }
-            if growing:
-                growing = self._worth_extending(batch, growing, spent, drafter.seconds(growing))
-        for sequence, draft in drafts.items():
-            self._offer(sequence, draft, must_beat=sum(sequence.draft_chances))
+        try:
+            drafter.catch_up(weak, forecast.saving)
+            if forecast.length:
+                self._extend(drafter, batch, drafts, is_interrupted)
+        finally:
+            drafter.end_round()
 
     def draft_requests(self, step: ScheduledStep) -> list[DraftRequest | None]:
         """What the step is to ask of the model's draft head, for the step after it."""
@@ -205,6 +193,30 @@ class Speculator:
         if sum(chances[:count]) > must_beat:
             sequence.drafts, sequence.draft_chances = tuple(tokens[:count]), chances[:count]
             reply.source = draft.source
+
+    def _extend(
+        self,
+        drafter: StepwiseDrafter,
+        batch: list[Sequence],
+        drafts: dict[Sequence, Draft],
+        is_interrupted: Callable[[], bool],
+    ) -> None:
+        """Adds a token to the drafts while another pass pays, and then offers them."""
+        growing, spent = {s: draft for s, draft in drafts.items() if drafter.is_ready(s)}, 0.0
+        for length in range(1, MAX_PASSES + 1):
+            if not growing or is_interrupted():
+                break
+            spent += drafter.seconds(growing)
+            drafter.extend(growing)
+            growing = {
+                sequence: draft
+                for sequence, draft in growing.items()
+                if len(draft.tokens) == length < self.bounds(sequence).most
+            }
+            if growing:
+                growing = self._worth_extending(batch, growing, spent, drafter.seconds(growing))
+        for sequence, draft in drafts.items():
+            self._offer(sequence, draft, must_beat=sum(sequence.draft_chances))
 
     def _worth_extending(
         self, batch: list[Sequence], drafts: dict[Sequence, Draft], spent: float, seconds: float
