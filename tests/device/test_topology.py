@@ -44,8 +44,6 @@ MACHINES = {
     "EPYC": (EPYC, range(128), [range(64)], 128),
     "EPYC, second threads alone": (EPYC, range(64, 72), [], 8),
     "EPYC, some siblings": (EPYC, [0, 1, 65, 66], [[0, 1, 66]], 4),
-    "EPYC, small quota": (EPYC | quota(8), range(128), [], 8),
-    "EPYC, large quota": (EPYC | quota(96), range(128), [range(64)], 96),
     "i7-12700H": (
         intel(12, 20, 20),
         range(20),
@@ -82,6 +80,12 @@ def test_candidates_leave_out_slow_cores_and_siblings(machine, files, allowed, s
     assert topology.candidate_placements(machine(files, allowed)) == expected
 
 
+@pytest.mark.parametrize(("cores", "threads"), [(8, [8]), (96, [64, 96])])
+def test_under_a_quota_the_system_places_the_threads(machine, cores, threads):
+    candidates = topology.candidate_placements(machine(EPYC | quota(cores), range(128)))
+    assert candidates == [Placement(each) for each in threads]
+
+
 M2_PRO = """hw.ncpu: 12
 hw.perflevel0.physicalcpu: 8
 hw.perflevel0.name: Performance
@@ -99,6 +103,15 @@ def test_a_mac_has_only_numbers_of_threads(machine, monkeypatch, sysctl, threads
     assert candidates == [Placement(threads), Placement(12)]
 
 
-@pytest.mark.parametrize(("allowed", "nodes"), [(range(128), [0, 1]), ([40, 100], [1])])
-def test_memory_goes_to_the_nodes_of_the_allowed_cpus(machine, allowed, nodes):
-    assert topology.memory_nodes(machine(EPYC, allowed)) == nodes
+@pytest.mark.parametrize(
+    ("files", "allowed", "nodes"),
+    [
+        (EPYC, range(128), [0, 1]),
+        (EPYC, [0, 40], [0, 1]),
+        (EPYC, [40, 100], []),
+        (EPYC | quota(8), range(128), []),
+        ({}, range(4), []),
+    ],
+)
+def test_memory_is_interleaved_if_the_threads_need_several_nodes(machine, files, allowed, nodes):
+    assert topology.nodes_to_interleave(machine(files, allowed)) == nodes

@@ -27,21 +27,35 @@ def candidate_placements(root: Path = Path("/")) -> list[Placement]:
     """
     usable = usable_cores(root)
     found = _apple_placements() if sys.platform == "darwin" else _linux_placements(root)
-    # Under a quota that even the best cores exceed, the system picks idle ones better than we can.
+    if usable < len(_allowed_cpus()):
+        # A quota means that the host is shared, and every container would choose the same CPUs.
+        found = (Placement(each.threads) for each in found)
     return [*sorted({each for each in found if 0 < each.threads < usable}), Placement(usable)]
 
 
-def memory_nodes(root: Path = Path("/")) -> list[int]:
-    """The NUMA nodes of the CPUs that this process may use."""
-    nodes = root.glob("sys/devices/system/node/node[0-9]*")
-    near = (node for node in nodes if _cpu_list(node / "cpulist") & os.sched_getaffinity(0))
-    return sorted(int(node.name.removeprefix("node")) for node in near)
+def nodes_to_interleave(root: Path = Path("/")) -> list[int]:
+    """The NUMA nodes of the CPUs that this process may use, or none if one node has enough of them.
+
+    The system can then keep the threads and their memory together, which a policy would prevent.
+    """
+    cpus = {
+        int(node.name.removeprefix("node")): len(_cpu_list(node / "cpulist") & _allowed_cpus())
+        for node in root.glob("sys/devices/system/node/node[0-9]*")
+    }
+    if usable_cores(root) <= max(cpus.values(), default=0):
+        return []
+    return sorted(node for node, count in cpus.items() if count)
+
+
+def _allowed_cpus() -> set[int]:
+    """Empty on macOS, which has no affinity."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
 def _linux_placements(root: Path) -> Iterator[Placement]:
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    allowed = _allowed_cpus()
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in allowed}
-    siblings = {
+    siblings = {  # every allowed CPU of a core but its first
         cpu
         for cpu, folder in folders.items()
         if min(_cpu_list(folder / "topology/thread_siblings_list") & allowed, default=cpu) < cpu

@@ -75,12 +75,12 @@ def test_the_option_overrides_the_choice(tiny_model):
 
 def test_memory_is_interleaved_only_over_several_nodes(monkeypatch):
     def policy(nodes):
-        monkeypatch.setattr(packing, "memory_nodes", lambda: nodes)
+        monkeypatch.setattr(packing, "nodes_to_interleave", lambda: nodes)
         memory = packing.reserve(1 << 20, huge_pages=False)
         maps = [line.split() for line in Path("/proc/self/numa_maps").read_text().splitlines()]
         return [words[1] for words in maps if int(words[0], 16) <= memory.ctypes.data][-1]
 
     if not _kernels.interleave(packing.reserve(1, huge_pages=False), np.int32([0])):
         pytest.skip("this process may not set a NUMA policy")
-    assert policy([0]) == "default"
+    assert policy([]) == "default"
     assert policy([0, 1]).startswith("interleave:0")

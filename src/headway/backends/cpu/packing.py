@@ -30,7 +30,7 @@ from headway.checkpoints.quantised import (
     floats,
     to_int8,
 )
-from headway.device.topology import memory_nodes
+from headway.device.topology import nodes_to_interleave
 
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
@@ -64,7 +64,7 @@ def reserve(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     array = np.frombuffer(memory, np.uint8)
     # Or the loading thread's node would get every page, and all cores would wait for its memory.
-    if len(nodes := memory_nodes()) > 1:
+    if nodes := nodes_to_interleave():
         interleave(array, np.array(nodes, np.int32))
     return array
 
