@@ -24,7 +24,7 @@ test-clients: test-programs $(CLIENTS)/installed $(VENV)/installed
 test-programs: build/npm/installed build/open-webui/installed $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m tests.clients.programs $(ARGS) || [ $$? = 5 ]
 
-# The second core lacks the dot-product instructions, so a build that used them there would crash.
+# A Cortex-A53 lacks the dot-product instructions, so a build that used them there would crash.
 # Emulation is hundreds of times slower, so the largest cases are left out, and so is torch.
 QEMU := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 qemu-aarch64 -L $(ARM)/system
 ARM_PYTHON := $(ARM)/system/usr/bin/python3

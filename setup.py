@@ -26,7 +26,7 @@ kernels = Extension(
         "-fno-wrapv",  # Python's own flags turn it on, which slows loops and blinds UBSan
         "-ffp-contract=off",  # the compiler must not round one tile shape unlike another
         "-fno-schedule-insns",  # on Arm, GCC would load so far ahead that the tiles spill
-        "-Wno-ignored-optimization-argument",  # as Clang does that one
+        "-Wno-ignored-optimization-argument",  # Clang ignores the flag above, and would warn
     ],
     extra_link_args=["-pthread"],
     libraries=["m"],

@@ -6,6 +6,9 @@
  *
  * Threads are in *teams* of neighbours. A team has its own copy of the phase and its own progress,
  * and only the thread that empties or finishes a team's shares reports to the pool.
+ *
+ * Two edges order all other memory. A phase's inputs reach a thread by its team's `end`, and an
+ * item's results reach the caller by `unfinished`. Tickets have 64 bits, so they never wrap.
  */
 #define _GNU_SOURCE
 #include "pool.h"
@@ -29,10 +32,10 @@ enum {
 
 typedef _Atomic uint64_t Counter;
 
-/* Of a team's shares, or of the pool's teams. Only a thread that holds an item changes it, and that
- * keeps the phase from ending. */
+/* A team's parts are its threads' shares, and the pool's parts are its teams. During a phase, only
+ * a thread that holds an item changes this, and that keeps the phase from ending. */
 typedef struct {
-    alignas(CACHE_LINE) _Atomic uint64_t open; /* a bit for each that has items left to take */
+    alignas(CACHE_LINE) _Atomic uint64_t open; /* a bit for each part that has items left to take */
     atomic_int unfinished;                     /* a team's items, or the pool's teams */
 } Progress;
 
@@ -48,7 +51,7 @@ typedef struct {
 
 typedef struct {
     /* Both count from the first ticket of this thread's share: all the items that have been taken,
-     * and those of them that other threads took. */
+     * and those of them that other threads took. A value below that ticket means none. */
     alignas(CACHE_LINE) Counter taken, stolen;
     Pool *pool;
     pthread_t handle;
@@ -200,7 +203,7 @@ void pool_run(Pool *pool, Work *work, const void *job, int items) {
 static void run_phases(Pool *pool, int thread, unsigned wakes, uint64_t *last_end) {
     Team *team = &pool->teams[thread / pool->team_size];
     for (unsigned spins = 0; atomic_load(&pool->wakes) == wakes; spin_once(&spins)) {
-        /* Read in this order, `first` is of the same phase, or of a later one and not below. */
+        /* `first` is read second. If a later phase wrote it, it is at least `end`: no share. */
         uint64_t end = atomic_load(&team->end), first = atomic_load(&team->first);
         if (end == *last_end || first + (uint64_t)thread >= end) continue;
         *last_end = end;
