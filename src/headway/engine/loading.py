@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 
 from headway.backends.interface import BackendOptions, ModelBackend, require_memory
@@ -87,7 +87,9 @@ def load_stage(
         logger.warning("%s is quantised already, so it runs as it is.", checkpoint.name)
     checkpoint = checkpoint.as_int8() if options.quantize else checkpoint
     wanted = replace(backend_options(checkpoint, options), capacity=capacity)
-    create = partial(_create_backend, checkpoint, wanted, drafts=options.speculation != "off")
+    turn_on = cache(turn_on)  # a CPU's backend takes the stage's turn while it loads
+    drafts = options.speculation != "off"
+    create = partial(_create_backend, checkpoint, wanted, turn_on, drafts=drafts)
     backend, device = place(
         create,
         options.device,
@@ -209,7 +211,12 @@ def _load_with_transformers(
 
 
 def _create_backend(
-    checkpoint: Checkpoint, options: BackendOptions, device: str, *, drafts: bool
+    checkpoint: Checkpoint,
+    options: BackendOptions,
+    turn_on: Callable[[str], Turn],
+    device: str,
+    *,
+    drafts: bool,
 ) -> ModelBackend:
     if device == "cpu":
         from headway.backends.cpu import CpuBackend
@@ -217,7 +224,7 @@ def _create_backend(
 
         if drafts:
             checkpoint = with_draft_head_if_it_fits(checkpoint, options)
-        return CpuBackend(checkpoint, options)
+        return CpuBackend(checkpoint, options, turn=turn_on(device))
     from headway.backends.torch.blocks import KernelError
 
     try:

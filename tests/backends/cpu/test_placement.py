@@ -9,11 +9,14 @@ import psutil
 import pytest
 
 from headway.backends.cpu import CpuEncoder, _kernels, packing, placement
-from headway.checkpoints import EncoderCheckpoint
+from headway.checkpoints import Checkpoint, EncoderCheckpoint
 from headway.device.topology import Placement
-from headway.engine.loading import load
+from headway.device.turn import SoleTurn
+from headway.engine.encoders.async_encoder import AsyncEncoder
+from headway.engine.loading import load, load_stage
 from headway.engine.options import EngineOptions
 from headway.exceptions import InvalidRequest
+from headway.urgency import PriorityClass
 from tests.backends.cpu.passes import open_backend
 from tests.backends.cpu.test_forward import PAGES, TOKENS, logits
 from tests.published import gemma4, qwen4
@@ -64,6 +67,31 @@ def test_workers_stay_on_the_chosen_cpus_and_no_bit_changes(published, one_cpu_w
 def test_an_encoder_and_the_smallest_context_are_timed_too(tiny_embedder, tiny_model):
     assert CpuEncoder(EncoderCheckpoint.open(tiny_embedder), 24).description.startswith("2 cores")
     assert open_backend(tiny_model, max_model_len=2).description.startswith("2 cores")
+
+
+class ContendedTurn(SoleTurn):
+    """Of every three requests, one is refused, and one is told to pause at once."""
+
+    asked = released = 0
+
+    def take(self, priority):
+        self.asked += 1
+        if self.asked % 3 == 2:
+            self.pause_word[0] = PriorityClass.INTERACTIVE
+        return self.asked % 3 != 1
+
+    def release(self):
+        self.released += 1
+
+
+@pytest.mark.usefixtures("one_cpu_wins")
+def test_timing_takes_the_turn_and_gives_way_to_urgent_work(tiny_model, tiny_embedder, monkeypatch):
+    monkeypatch.setattr(placement, "ROUNDS", 2)
+    stage = load_stage(Checkpoint.open(tiny_model), EngineOptions(), lambda _: ContendedTurn())
+    AsyncEncoder(tiny_embedder, turn=(encoders_turn := ContendedTurn())).close()
+    prompts = 8  # two rounds, two candidates and two lengths
+    for turn in stage.turn, encoders_turn:
+        assert (turn.asked, turn.released) == (3 * prompts, 2 * prompts)
 
 
 @pytest.mark.usefixtures("one_cpu_wins")

@@ -30,6 +30,7 @@ from headway.backends.interface import (
 )
 from headway.checkpoints import Checkpoint
 from headway.device.machine import available_memory
+from headway.device.turn import Turn
 from headway.models.spec import ModelSpec
 from headway.scheduling.tokens.limits import BackendCapacity
 from headway.scheduling.tokens.state import RecurrentState
@@ -41,7 +42,7 @@ TIMED_ROWS = 1, 32
 class CpuBackend:
     """The `ModelBackend` for a CPU: a decoder or one stage of it, its KV cache and its sampler.
 
-    `variant` defaults to the best instruction set.
+    `variant` defaults to the best instruction set. `turn` is taken while the threads are timed.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class CpuBackend:
         options: BackendOptions,
         *,
         variant: str | None = None,
+        turn: Turn | None = None,
     ) -> None:
         variant = variant or variants()[0]
         placements = placements_for(options.threads)
@@ -76,7 +78,7 @@ class CpuBackend:
                 dtype=BF16_AS_INT16,
             )
             rows = [min(count, capacity.max_step_rows, max_context) for count in TIMED_ROWS]
-            threads = place_threads(self._model, placements, nbytes=weights.nbytes, rows=rows)
+            threads = place_threads(self._model, placements, turn, nbytes=weights.nbytes, rows=rows)
             self.description = describe(variant, threads, int8=weights.is_int8)
             kernels = self._model.kernels
             self._sampler = CpuSampler(kernels, options, spec.vocab_size) if spec.head else None

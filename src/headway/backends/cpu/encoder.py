@@ -27,6 +27,7 @@ from headway.checkpoints import EncoderCheckpoint
 from headway.checkpoints.encoder.head import Normalize, Pooling, PoolingHead, Projection
 from headway.checkpoints.quantised import INT8_BYTES, Vector
 from headway.device.machine import available_memory
+from headway.device.turn import Turn
 from headway.models.blocks.basic import RMSNorm
 from headway.urgency import PriorityClass
 
@@ -44,6 +45,7 @@ class CpuEncoder:
     """The `EncoderBackend` for a CPU.
 
     `variant` and `threads` default to the best instruction set and the number that proves fastest.
+    `turn` is taken while they are timed.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class CpuEncoder:
         int8: bool = False,
         variant: str | None = None,
         threads: int | None = None,
+        turn: Turn | None = None,
     ) -> None:
         variant = variant or variants()[0]
         placements = placements_for(threads)
@@ -93,7 +96,7 @@ class CpuEncoder:
             )
             self._final_norm = weights.final_norm() if spec.final_norm else {}
             rows = [min(count, self.batch_tokens, max_model_len) for count in TIMED_ROWS]
-            threads = place_threads(self._model, placements, nbytes=nbytes, rows=rows)
+            threads = place_threads(self._model, placements, turn, nbytes=nbytes, rows=rows)
         self.description = describe(variant, threads, int8=int8)
 
     def begin(

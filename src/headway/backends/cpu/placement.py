@@ -13,9 +13,11 @@ import numpy as np
 
 from headway.backends.cpu.memory import PAGE_SIZE
 from headway.backends.cpu.model import CpuModel
-from headway.backends.interface import ForwardBatch
+from headway.backends.interface import ForwardBatch, Pause
 from headway.device.machine import usable_cores
 from headway.device.topology import Placement, candidate_placements
+from headway.device.turn import SoleTurn, Turn
+from headway.urgency import PriorityClass
 
 logger = logging.getLogger("headway.llm.loading")
 
@@ -23,7 +25,7 @@ BYTES_PER_THREAD = 16 << 20
 """Of the layers that are timed. That is more than any cache holds, and takes milliseconds."""
 ROUNDS = 4
 ENOUGH_SECONDS = 1.0
-"""After two rounds. The first pays for page faults."""
+"""No round starts after this long, except the second, since the first pays for page faults."""
 LEAST_GAIN = 1.03
 """More threads must gain this much, since idle CPUs are of use to HTTP and to other programs."""
 
@@ -39,7 +41,12 @@ def placements_for(threads: int | None) -> list[Placement]:
 
 
 def place_threads(
-    model: CpuModel, candidates: Sequence[Placement], *, nbytes: int, rows: Sequence[int]
+    model: CpuModel,
+    candidates: Sequence[Placement],
+    turn: Turn | None,
+    *,
+    nbytes: int,
+    rows: Sequence[int],
 ) -> int:
     """Moves a model of `nbytes` to its fastest placement, and returns that one's threads.
 
@@ -52,7 +59,7 @@ def place_threads(
 
     def time_on(placement: Placement) -> list[float]:
         model.place(placement)
-        return [_time_prompt(model, count, layers) for count in rows]
+        return [_time_prompt(model, count, layers, turn or SoleTurn()) for count in rows]
 
     model.place(best := fastest(candidates, time_on))
     return best.threads
@@ -74,7 +81,8 @@ def fastest(
     return candidates[int(np.argmax(means <= LEAST_GAIN * means.min()))]
 
 
-def _time_prompt(model: CpuModel, rows: int, layers: range) -> float:
+def _time_prompt(model: CpuModel, rows: int, layers: range, turn: Turn) -> float:
+    """Takes the device's turn, or another model's work would skew the time, and be slowed."""
     zero = np.zeros(1, np.int32)
     batch = ForwardBatch(
         tokens=np.zeros(rows, np.int32),
@@ -88,6 +96,15 @@ def _time_prompt(model: CpuModel, rows: int, layers: range) -> float:
     )
     # Random, since equal rows would all go to the same few experts.
     hidden = np.random.default_rng(0).standard_normal((rows, model.columns), np.float32)
-    start = perf_counter()
-    model.run(hidden, batch, None, layers, None)
-    return perf_counter() - start
+    seconds, pause = 0.0, Pause(turn.pause_word, PriorityClass.NORMAL)
+    while layers:
+        turn.pause_word[0] = PriorityClass.BULK
+        if not turn.take(priority=0):
+            continue
+        try:
+            start = perf_counter()
+            layers = range(model.run(hidden, batch, None, layers, pause), layers.stop)
+            seconds += perf_counter() - start
+        finally:
+            turn.release()
+    return seconds

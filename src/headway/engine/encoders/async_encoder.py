@@ -151,7 +151,7 @@ class AsyncEncoder:
         checkpoint = EncoderCheckpoint.open(model)
         self.input_processor = input_processor = EncoderInputProcessor(checkpoint, max_model_len)
         kind, max_len = input_processor.kind, input_processor.max_model_len
-        backend = create_backend(checkpoint, max_len, device, int8=int8, threads=threads)
+        backend = create_backend(checkpoint, max_len, device, int8=int8, threads=threads, turn=turn)
         self._backend = backend
         self.description = f"{backend.description}, {kind}, up to {max_len:,} tokens"
         starvation = Starvation(starvation_seconds, starvation_share)
@@ -303,11 +303,12 @@ def create_backend(
     *,
     int8: bool,
     threads: int | None = None,
+    turn: Turn | None = None,
 ) -> EncoderBackend:
     if device == "cpu":
         from headway.backends.cpu import CpuEncoder
 
-        return CpuEncoder(checkpoint, max_model_len, int8=int8, threads=threads)
+        return CpuEncoder(checkpoint, max_model_len, int8=int8, threads=threads, turn=turn)
 
     assert not int8, "the options refuse it on a GPU"
     from headway.backends.torch.blocks import KernelError, require_plain

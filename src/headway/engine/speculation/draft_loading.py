@@ -65,7 +65,7 @@ def load_draft_model(
         left = int(CACHE_SHARE * (available_memory() - draft_memory(checkpoint, options)))
         layout = cache_layout(checkpoint.spec.layers, options.kv_cache_dtype)
         wanted = replace(wanted, kv_cache_memory=default_budget(layout, left, wanted))
-    backend = CpuBackend(checkpoint, wanted)
+    backend = CpuBackend(checkpoint, wanted, turn=turn)
     max_len = min(wanted.max_model_len, backend.capacity.num_tokens)
     cost = calibrate(
         LocalPipeline(Stage(backend, turn, is_last=True)),
