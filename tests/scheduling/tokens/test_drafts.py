@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from headway.scheduling.tokens.cost import ONE_TOKEN, StepShape
+from headway.scheduling.tokens.draft_lengths import LEAST_SPEEDUP
 from headway.scheduling.tokens.sequence import Status
 from tests.scheduling.tokens.simulation import PAGE, Simulation, true_seconds
 
@@ -72,7 +73,9 @@ def test_no_other_lengths_give_the_streams_a_higher_mean_speed(seconds, rates):
         return np.log(tokens).mean() - log(seconds(shape))
 
     best = max(map(mean_log_speed, product(range(length + 1), repeat=len(rates))))
-    assert mean_log_speed(map(len, planned_drafts(sim))) == pytest.approx(best, abs=0.01)
+    plain = mean_log_speed([0] * len(rates))
+    expected = best if best > plain + log(LEAST_SPEEDUP) else plain
+    assert mean_log_speed(map(len, planned_drafts(sim))) == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize("streams", [2, 4, 12])
@@ -117,10 +120,6 @@ def test_drafts_do_not_widen_the_guard():
 def test_a_nearly_worthless_draft_does_not_displace_rows_that_ride_for_free(rate, has_drafts):
     def seconds(shape):
         return 0.008 + 0.001 * max(0, shape.rows - 4)
-
-    sim = simulation(seconds)
-    draft(*decoding(sim, 0), rate, 1)
-    assert planned_drafts(sim) == [DRAFTS[:1]]
 
     sim = simulation(seconds)
     draft(*decoding(sim, 0), rate, 1)

@@ -7,6 +7,7 @@ lengthens their step by at most n / (n - 1), however good its drafts are.
 A *gain* is the logarithm of a speed-up, summed over streams.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from heapq import merge
 from math import exp, log
@@ -21,16 +22,13 @@ from headway.urgency import PriorityClass
 MAX_SAMPLES = {PriorityClass.INTERACTIVE: 128, PriorityClass.NORMAL: 64, PriorityClass.BULK: 24}
 """Drafts fill a step up to this many sampled rows. A better class waits for those, since the
 output head cannot pause."""
-LEAST_SPEEDUP = 1.01
-"""Less is within the error of a prediction."""
+LEAST_SPEEDUP = 1.05
+"""Drafts that promise less are as likely to lose. A step's predicted time is off by about this
+much, and leaves out the drafts' Python and masks."""
+LEAST_SHARE = 0.01
+"""A draft ends where one more token would add less than this share to the tokens expected."""
 MAX_PASSES = 8
 """The most tokens in a draft that takes a pass through a model for each."""
-
-
-class Lengths(NamedTuple):
-    counts: Mapping[int, int] = {}
-    """How many drafts to verify, by the index of the sequence. The most promising is first."""
-    speedup: float = 1.0
 
 
 class DraftBounds(NamedTuple):
@@ -38,7 +36,7 @@ class DraftBounds(NamedTuple):
 
     most: int
     least_share: float
-    """Of the sequence's expected tokens, which one more draft must add."""
+    """To pay for its row, one more draft must add this share to the sequence's expected tokens."""
 
 
 NO_DRAFTS = DraftBounds(0, 1.0)
@@ -71,13 +69,15 @@ class DraftPlanner:
 
     def choose(
         self, shape: StepShape, sequences: list[Sequence], streams: int, room: int, seconds: float
-    ) -> Lengths:
-        """The drafts to verify within `seconds`. `streams` counts all that the step holds up.
+    ) -> Counter[int]:
+        """How many drafts to verify, by the index of the sequence, with the most promising first.
 
-        With experts a row's cost falls as rows are added, so this looks past the first that loses.
+        The step may take `seconds`, and holds up `streams` streams. With experts a row's cost falls
+        as rows are added, so this looks past the first that loses.
         """
         predict = self._cost.predict
-        plain, gain, best, taken = predict(shape), 0.0, streams * log(LEAST_SPEEDUP), 0
+        plain, gain = predict(shape), 0.0
+        best_gain, best_count = streams * log(LEAST_SPEEDUP), 0
         offers = [_gains(index, each) for index, each in enumerate(sequences) if each.drafts]
         order: list[int] = []
         for more, index, position in merge(*offers, key=itemgetter(0), reverse=True):
@@ -86,14 +86,12 @@ class DraftPlanner:
                 break
             order.append(index)
             gain += more
-            if (net := gain - streams * log(longer / plain)) > best:
-                best, taken = net, len(order)
-        counts: dict[int, int] = {}
-        for index in order[:taken]:
-            counts[index] = counts.get(index, 0) + 1
-        return Lengths(counts, exp(best / streams)) if counts else Lengths()
+            if (net := gain - streams * log(longer / plain)) > best_gain:
+                best_gain, best_count = net, len(order)
+        return Counter(order[:best_count])
 
     def bounds(self, priority_class: PriorityClass, batch: Collection[Sequence]) -> DraftBounds:
+        """For each sequence of the batch. It may have up to twice an equal share of the room."""
         streams = len(batch)
         if not (streams and (room := self.room(priority_class, streams))):
             return NO_DRAFTS
@@ -102,7 +100,7 @@ class DraftPlanner:
         # The last row of a long draft lengthens its step by less than the mean row does.
         mean = log(self._seconds(shape, room) / plain) / room
         loss = streams * min(log(self._seconds(shape, 1) / plain), mean / 2)
-        least_share = max(exp(min(loss, 1)), LEAST_SPEEDUP) - 1
+        least_share = max(exp(min(loss, 1)) - 1, LEAST_SHARE)
         return DraftBounds(most, least_share) if least_share < 1 else NO_DRAFTS
 
     def forecast(

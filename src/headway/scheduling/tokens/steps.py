@@ -9,7 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from headway.scheduling.tokens.cost import ONE_TOKEN, CostModel, StepShape
-from headway.scheduling.tokens.draft_lengths import DraftPlanner, Lengths
+from headway.scheduling.tokens.draft_lengths import DraftPlanner
 from headway.scheduling.tokens.kv_cache import KVCacheManager
 from headway.scheduling.tokens.limits import BackendCapacity, SchedulerPolicy
 from headway.scheduling.tokens.sequence import Sequence
@@ -164,7 +164,7 @@ class StepPlanner:
         blocks_better = best is PriorityClass.BULK and not self.capacity.can_pause
         longest = SHORT_STEP if blocks_better else LONG_STEP
         step.start_with_decodes(decodes[:most])
-        owed, drafts = self._owed.pop(best, 0), Lengths()
+        decodes_alone, owed = step.shape, self._owed.pop(best, 0)
         if owed > 0 and step.chunks:
             self._owed[best] = owed - (STREAM_STRETCH - 1) * self.cost.predict(step.shape)
         elif prompts:
@@ -172,10 +172,9 @@ class StepPlanner:
             prompts = self._in_order(prompts, shortest=self._prompt_steps % OLDEST_PERIOD > 0)
             self._add_prompts(step, prompts[:most], self._most_added(longest))
         else:
-            drafts = self._choose_drafts(step, ahead, others=len(ready) - len(step.chunks))
-        has_more = drafts.counts or piggybacked
-        if has_more and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
-            self._add_to_decodes(step, drafts, piggybacked)
+            self._add_drafts(step, ahead, others=len(ready) - len(step.chunks))
+        if piggybacked and step.chunks and all(chunk.sequence.is_decoding for chunk in step.chunks):
+            self._add_piggybacked(step, piggybacked, decodes_alone)
         return step
 
     def plan_starvation_step(self, protected: Sequence, starved: list[Sequence]) -> ScheduledStep:
@@ -218,49 +217,33 @@ class StepPlanner:
             add_within(long)
             self._owed[step.priority_class] = self.cost.predict(step.shape) - short
 
-    def _choose_drafts(
-        self, step: ScheduledStep, ahead: list[ScheduledStep], others: int
-    ) -> Lengths:
-        """Drafts take only the rows that no sequence's own tokens need."""
+    def _add_drafts(self, step: ScheduledStep, ahead: list[ScheduledStep], others: int) -> None:
+        """Drafts take only the rows and memory that no sequence's own tokens need."""
         sequences = [chunk.sequence for chunk in step.chunks]
         if not any(sequence.drafts for sequence in sequences):
-            return Lengths()
+            return
         seconds = self._stretched(step, self._most_added(LONG_STEP))
         if not self.capacity.can_pause and step.priority_class > PriorityClass.INTERACTIVE:
             seconds = min(seconds, self._most_added(SHORT_STEP))
         # In a pipeline a long step holds up the others, which gain nothing unless they draft too.
         streams = len(sequences) + sum(not c.drafts for each in ahead for c in each.chunks)
         room = self.drafts.room(step.priority_class, len(sequences), others)
-        return self.drafts.choose(step.shape, sequences, streams, room, seconds)
-
-    def _add_to_decodes(self, step: ScheduledStep, drafts: Lengths, worse: list[Sequence]) -> None:
-        """Adds drafts, and the worse work that the guard allows: `max_slowdown` of the step as it
-        is without drafts. If giving up the drafts is within that too, and lets more rows of worse
-        work in, they are given up."""
-        plain = self.cost.predict(step.shape)
-        allowance = (self.policy.max_slowdown - 1) * plain
-        if not (allowance and self.capacity.can_piggyback):
-            worse = []
-        if worse and 1 < drafts.speedup < self.policy.max_slowdown:
-            seconds = (plain + allowance) / drafts.speedup
-            drafted = step.shape.plus_drafts(step.chunks[0].start + 1, sum(drafts.counts.values()))
-            beside = self._spare_rows(drafted, worse, self.cost.predict(drafted) + allowance)
-            if self._spare_rows(step.shape, worse, seconds) > beside:
-                drafts, allowance = Lengths(), seconds - plain
-        for index, count in drafts.counts.items():
-            sequence = step.chunks[index].sequence
-            if count := self.cache.reserve_drafts(sequence, count):
-                step.add_drafts(index, sequence.drafts[:count])
-        if worse:
-            self._add_piggybacked(step, worse, self.cost.predict(step.shape) + allowance)
-
-    def _spare_rows(self, shape: StepShape, sequences: list[Sequence], seconds: float) -> int:
-        most = min(sum(each.remaining for each in sequences), self.capacity.max_step_rows)
-        return self._rows_within(shape, sequences[0], most, seconds)
+        counts = self.drafts.choose(step.shape, sequences, streams, room, seconds)
+        for index, count in counts.items():
+            if reserved := self.cache.reserve_drafts(sequences[index], count):
+                step.add_drafts(index, sequences[index].drafts[:reserved])
 
     def _add_piggybacked(
-        self, step: ScheduledStep, piggybacked: list[Sequence], seconds: float
+        self, step: ScheduledStep, piggybacked: list[Sequence], decodes_alone: StepShape
     ) -> None:
+        """The guard: worse work adds only the time that `max_slowdown` allows the step's decodes.
+
+        Drafts lengthen the step, but not that time.
+        """
+        if self.policy.max_slowdown == 1 or not self.capacity.can_piggyback:
+            return
+        allowance = (self.policy.max_slowdown - 1) * self.cost.predict(decodes_alone)
+        seconds = self.cost.predict(step.shape) + allowance
         piggybacked = self._in_order(piggybacked)
         self._guarded_steps += 1
         self._add_within(step, piggybacked, seconds)
