@@ -30,7 +30,8 @@ QEMU := PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 qemu-aarch64 -L $(ARM)/s
 ARM_PYTHON := $(ARM)/system/usr/bin/python3
 ARM_HEADERS := $(ARM)/system/usr/include
 ARM_FILES := attention blocks experts quantised recurrent sampler
-ARM_CASES := not (transformers or many or several_positions) and (very or not test_attention)
+ARM_ATTENTION := (very and sparse) or not_finite
+ARM_CASES := not (transformers or many or several_positions) and ($(ARM_ATTENTION) or not test_attention)
 ARM_TESTS = $(ARM_PYTHON) -m pytest -p no:cacheprovider $(ARM_FILES:%=tests/backends/cpu/test_%.py)
 test-arm: $(ARM)/built
 	$(MAKE) --jobs=2 --output-sync --no-print-directory test-neoverse-n1 test-cortex-a53
