@@ -66,7 +66,7 @@ def adjustment(sampling: Sampling, history: Sequence[int], prompt_len: int) -> A
     """The repetition penalty counts the prompt too. The other two count only the output."""
     tokens = np.array(history, np.int64)
     biased = np.fromiter(sampling.logit_bias, np.int64)
-    ids, slots = np.unique(np.concatenate([tokens, biased]), return_inverse=True)
+    ids, slots = _distinct(np.concatenate([tokens, biased]))
 
     penalties = np.ones(len(ids), np.float32)
     penalties[slots[: len(tokens)]] = sampling.repetition_penalty
@@ -75,6 +75,16 @@ def adjustment(sampling: Sampling, history: Sequence[int], prompt_len: int) -> A
     offsets = offsets.astype(np.float32)
     offsets[slots[len(tokens) :]] += np.fromiter(sampling.logit_bias.values(), np.float32)
     return Adjustment(ids, penalties, offsets)
+
+
+def _distinct(tokens: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+    """As `np.unique` with `return_inverse`, but with no sort, which a better class would wait for
+    at every draft of a long sequence."""
+    is_present = np.zeros(tokens.max(initial=0) + 1, np.bool_)
+    is_present[tokens] = True
+    ids, slots = np.flatnonzero(is_present), np.empty(len(is_present), np.int32)
+    slots[ids] = np.arange(len(ids))
+    return ids, slots[tokens]
 
 
 def unpack(allowed: bytes, count: int) -> NDArray[np.uint8]:

@@ -1,8 +1,8 @@
 """One request inside an engine: what it asks of each step, and what it makes of the output."""
 
 import time
+from array import array
 from collections import Counter
-from dataclasses import replace
 
 from headway.backends.interface import SampleRequest, Scoring, SequenceOutput
 from headway.backends.sampling import TokenLogprobs
@@ -62,18 +62,21 @@ class RequestState:
         request, tokens = self.request, self.sequence.tokens
         if not (chunk.ends_sequence and request.max_tokens):
             return []
-        # The tokens would be most of a message to a stage, so a range stands in where it can.
-        needs_tokens, sampling = request.sampling.adjusts_logits, request.sampling
-        history = tokens if needs_tokens else range(len(tokens))
+        # The tokens would be most of a message to a stage, so a range stands in where it can. Each
+        # draft has a copy of them, and an array is far quicker to copy and to read than a list.
+        sampling, first = request.sampling, len(tokens)
+        history: array[int] | range = range(first + len(chunk.drafts))
+        if sampling.adjusts_logits:
+            history = array("i", tokens) + array("i", chunk.drafts)
         allowed = self._allowed
         if request.thinking_budget:
             allowed = request.thinking_budget.narrow(allowed)
-        samples = [SampleRequest(sampling, history, len(request.prompt), request.logprobs, allowed)]
+        prompt_len, logprobs = len(request.prompt), request.logprobs
+        samples = [SampleRequest(sampling, history[:first], prompt_len, logprobs, allowed)]
         for index in range(len(chunk.drafts)):
-            drafts = chunk.drafts[: index + 1]
-            history = [*tokens, *drafts] if needs_tokens else range(len(tokens) + len(drafts))
             allowed = self._allowed_after_drafts[index] if request.matcher else None
-            samples.append(replace(samples[0], history=history, allowed=allowed))
+            own = history[: first + index + 1]
+            samples.append(SampleRequest(sampling, own, prompt_len, logprobs, allowed))
         return samples
 
     def scoring(self, chunk: ScheduledChunk) -> Scoring | None:
