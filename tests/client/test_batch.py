@@ -30,9 +30,10 @@ def interrupt_midway(*arguments, cwd):
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_the_same_command_resumes_after_ctrl_c(server, tiny_model, tmp_path, remote):
+    # Sampled, since a random model's greedy reply loops, and drafts would end the run too soon.
+    ask = {"model": "gpt-4", "echo": True, "ignore_eos": True, "temperature": 1, "seed": 0}
     requests = [
-        request(n, model="gpt-4", echo=True, max_tokens=-1 if n == 5 else 60, ignore_eos=True)
-        for n in range(400 if remote else 1200)
+        request(n, **ask, max_tokens=-1 if n == 5 else 60) for n in range(400 if remote else 1200)
     ]
     (tmp_path / "in.jsonl").write_bytes(as_file(requests))
     command = ["batch", "in.jsonl", "-o", "out.jsonl", "--model", tiny_model]

@@ -15,17 +15,19 @@ from headway.scheduling.tokens.scheduler import TokenScheduler
 from headway.scheduling.tokens.sequence import Sequence
 from headway.scheduling.tokens.steps import ScheduledChunk, ScheduledStep
 
-STRONG = 1.5
-"""A free draft that promises this many tokens leaves a model no time to do better."""
-LASTING = 8
-"""One that promises this many will probably go on in the next step."""
+STRONG_DRAFT = 1.5
+"""A free draft that promises this many tokens is used without asking a draft model."""
+LASTING_DRAFT = 8
+"""One that promises this many will probably go on in the next step, so the head is not asked."""
 SEARCH_PERIOD = 32
 """Where rows are so dear that only a certain draft would pay, a sequence without drafts looks for
 one once in this many steps. The period falls in proportion to the price of a row."""
 
 
 @dataclass(slots=True)
-class _Reply:
+class _DraftState:
+    """What is kept of one sequence from step to step."""
+
     request: Request
     position: int
     """The sequence's length after its last step, where its drafts begin."""
@@ -39,7 +41,9 @@ class _Reply:
 class Speculator:
     """Sets `Sequence.drafts`, of which the scheduler verifies as many as pay.
 
-    Only the leading class gets drafts, since preparing one is work too.
+    Only the leading class gets drafts, since preparing one is work too. The sources are
+    `drafters`, which cost next to nothing; `stepwise`, a draft model; the model's own `head`; and
+    grammars, through `adopt`.
     """
 
     def __init__(
@@ -58,15 +62,15 @@ class Speculator:
         self._drafters = list(drafters)
         self._scheduler = scheduler
         self._num_tokens = num_tokens
-        self._replies: dict[Sequence, _Reply] = {}
+        self._states: dict[Sequence, _DraftState] = {}
 
     def add(self, request: Request, sequence: Sequence) -> None:
-        self._replies[sequence] = _Reply(request, len(sequence.tokens))
+        self._states[sequence] = _DraftState(request, len(sequence.tokens))
         if self.stepwise:
             self.stepwise.add(request, sequence)
 
     def forget(self, sequence: Sequence) -> None:
-        self._replies.pop(sequence, None)
+        self._states.pop(sequence, None)
         self.undrafted.discard(sequence)
         self.acceptance.forget(sequence)
         for drafter in self._drafters:
@@ -75,7 +79,7 @@ class Speculator:
             self.stepwise.forget(sequence)
 
     def bounds(self, sequence: Sequence) -> DraftBounds:
-        return self._replies[sequence].bounds
+        return self._states[sequence].bounds
 
     def stepped(self, step: ScheduledStep, output: StepOutput, going_on: Iterable[bool]) -> None:
         """Scores the last drafts, and asks the sources that cost nothing for the next.
@@ -89,28 +93,29 @@ class Speculator:
         leaders = {c.sequence for c, _ in chunks if c.sequence.urgency.priority_class is best}
         bounds = self._scheduler.drafts.bounds(best, leaders)
         for (sequence, _, _, drafts), index in chunks:
-            reply = self._replies[sequence]
-            for draft in reply.offers:
-                self.acceptance.record(sequence, draft, sequence.tokens[reply.position :])
-            reply.position, reply.offers, reply.bounds = len(sequence.tokens), [], NO_DRAFTS
+            state = self._states[sequence]
+            for draft in state.offers:
+                self.acceptance.record(sequence, draft, sequence.tokens[state.position :])
+            state.position, state.offers, state.bounds = len(sequence.tokens), [], NO_DRAFTS
             # Under a grammar a draft needs masks, which are asked for only with the sequence's own.
-            has_masks = sequence.awaits_mask or not reply.request.matcher
+            has_masks = sequence.awaits_mask or not state.request.matcher
             if bounds.most and has_masks and sequence in leaders:
                 room = self._room_in_reply(sequence)
-                reply.bounds = bounds if room >= bounds.most else bounds._replace(most=room)
+                state.bounds = bounds if room >= bounds.most else bounds._replace(most=room)
                 if room:
                     self._propose(sequence, output.results[index], had_drafts=bool(drafts))
 
     def adopt(self, sequence: Sequence, draft: Draft) -> None:
         """The draft replaces the sequence's own, whatever it promises."""
-        self._offer(sequence, draft, must_beat=-1)
+        sequence.drafts = sequence.draft_chances = ()
+        self._offer(sequence, draft)
 
     def draft_stepwise(self, is_interrupted: Callable[[], bool]) -> None:
         """Lets the source that takes time draft for the next step, while another pass pays."""
         if not (self.undrafted and (drafter := self.stepwise)):
             return
         batch = self._scheduler.next_decodes()
-        weak = [s for s in batch if s in self.undrafted and sum(s.draft_chances) < STRONG]
+        weak = [s for s in batch if s in self.undrafted and sum(s.draft_chances) < STRONG_DRAFT]
         self.undrafted.clear()
         if not weak or is_interrupted():
             return
@@ -140,8 +145,8 @@ class Speculator:
     def _room_for_head(self, chunk: ScheduledChunk) -> int:
         """The head's drafts follow all that the step may commit, and must fit in the reply."""
         sequence = chunk.sequence
-        is_own = self._replies[sequence].source == HeadDrafter.source
-        if sum(sequence.draft_chances) >= LASTING and not is_own:
+        is_own = self._states[sequence].source == HeadDrafter.source
+        if sum(sequence.draft_chances) >= LASTING_DRAFT and not is_own:
             return 0
         return self._room_in_reply(sequence) - len(chunk.drafts) - 1
 
@@ -164,35 +169,35 @@ class Speculator:
         """For drafts: a step gives one token more than it accepts. Under a grammar, a reply that is
         full already goes on until its mask says why it ends."""
         given = len(sequence.tokens) - sequence.prompt_len
-        return max(0, self._replies[sequence].request.max_tokens - given - 1)
+        return max(0, self._states[sequence].request.max_tokens - given - 1)
 
     def _propose(self, sequence: Sequence, output: SequenceOutput, *, had_drafts: bool) -> None:
-        reply = self._replies[sequence]
-        most, least_share = reply.bounds
-        if had_drafts or reply.position % max(1, int(SEARCH_PERIOD * least_share)) == 0:
+        state = self._states[sequence]
+        most, least_share = state.bounds
+        if had_drafts or state.position % max(1, int(SEARCH_PERIOD * least_share)) == 0:
             for drafter in self._drafters:
-                if draft := drafter.propose(reply.request, sequence, most):
-                    self._offer(sequence, draft, must_beat=sum(sequence.draft_chances))
+                if draft := drafter.propose(state.request, sequence, most):
+                    self._offer(sequence, draft)
         if output.drafts:
             draft = Draft(HeadDrafter.source, output.drafts, output.draft_probabilities)
-            self._offer(sequence, draft, must_beat=sum(sequence.draft_chances))
-        # Under a grammar, a token goes out only after the drafts that follow it.
+            self._offer(sequence, draft)
+        # Under a grammar a token waits for the drafts after it, and a first token must not.
         is_first_token = len(sequence.tokens) == sequence.prompt_len + 1
         if self.stepwise and not is_first_token:
             self.undrafted.add(sequence)
 
-    def _offer(self, sequence: Sequence, draft: Draft, must_beat: float) -> None:
-        """Adopts the draft if it promises more than `must_beat` tokens."""
-        reply = self._replies[sequence]
-        reply.offers.append(draft)
-        chances = self.acceptance.chances(sequence, draft, reply.bounds.least_share)
-        tokens = draft.tokens[: min(len(chances), reply.bounds.most)]
+    def _offer(self, sequence: Sequence, draft: Draft) -> None:
+        """Adopts the draft if it promises more tokens than the sequence's own."""
+        state = self._states[sequence]
+        state.offers.append(draft)
+        chances = self.acceptance.chances(sequence, draft, state.bounds.least_share)
+        tokens = draft.tokens[: min(len(chances), state.bounds.most)]
         count = next(
             (n for n, id in enumerate(tokens) if not 0 <= id < self._num_tokens), len(tokens)
         )
-        if sum(chances[:count]) > must_beat:
+        if sum(chances[:count]) > sum(sequence.draft_chances):
             sequence.drafts, sequence.draft_chances = tuple(tokens[:count]), chances[:count]
-            reply.source = draft.source
+            state.source = draft.source
 
     def _extend(
         self,
@@ -216,7 +221,7 @@ class Speculator:
             if growing:
                 growing = self._worth_extending(batch, growing, spent, drafter.seconds(growing))
         for sequence, draft in drafts.items():
-            self._offer(sequence, draft, must_beat=sum(sequence.draft_chances))
+            self._offer(sequence, draft)
 
     def _worth_extending(
         self, batch: list[Sequence], drafts: dict[Sequence, Draft], spent: float, seconds: float
