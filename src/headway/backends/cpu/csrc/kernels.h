@@ -35,7 +35,6 @@ typedef struct {
     int tile_rows;
     int (*converted_bytes)(const Matrix *w); /* of an input row, for quantised weights */
     bool (*converts_for)(const Matrix *a, const Matrix *b); /* see takes_same_input */
-    bool (*crosses)(Encoding);                              /* see body/crossed.h */
     bool narrows;              /* whether matmuls with bfloat16 weights take narrow rows */
     const char *encoder_dtype; /* the 16-bit type of an encoder's weights */
 

@@ -51,7 +51,6 @@ Linear linear_from(Transformer *model, PyObject *fields, const char *name, int o
                    int inputs) {
     Matrix weight = borrow_matrix(&model->buffers, field(fields, "weight"), name, outputs, inputs);
     require(weight.type != I16 || model->kernels->round_weights, "this variant takes no int16");
-    weight.is_crossed = weight.type == QUANTISED && model->kernels->crosses(weight.encoding);
     model->all_bf16 &= weight.type == BF16;
     model->widest_input = max(model->widest_input, inputs);
     PyObject *bias = field(fields, "bias");

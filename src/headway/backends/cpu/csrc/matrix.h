@@ -6,10 +6,8 @@
 enum {
     GROUP = 8, /* inputs in one iteration of the inner loop: four pairs */
     PLANES = PANEL / STRIP * GROUP / 2,
-    /* The most rows for which quantised weights are decoded once, and for which crossed ones are.
-     */
-    ROWS_PER_DECODE = 64,
-    CROSSED_ROWS_PER_DECODE = 2 * ROWS_PER_DECODE,
+    ROWS_PER_DECODE = 64, /* the most for which quantised weights are decoded once */
+    WINOGRAD_ROWS_PER_DECODE = 2 * ROWS_PER_DECODE,
 };
 
 typedef enum { BF16, F16, F32, I16, QUANTISED } Type;
@@ -32,12 +30,11 @@ typedef struct {
     int outputs;               /* a multiple of PANEL */
     int inputs;                /* a multiple of GROUP, or of the weights in a stored block */
     const float *i16_scales;   /* (outputs,) the scale of each output's weights, in int16 */
-    const uint32_t *i16_terms; /* (outputs,) for Winograd's product, if RoundJob made the weights */
+    const uint32_t *i16_terms; /* (outputs,) for body/winograd.h, if RoundJob made the weights */
     Encoding encoding;         /* if quantised */
     /* If the encoding has one: grid_size words, each with four ranks below 8 in its bytes. Then the
      * same entries folded to 16 bits, as `word | word >> 12`. */
     const uint32_t *grid;
-    bool is_crossed; /* whether its inputs are converted for body/crossed.h */
 } Matrix;
 
 static inline size_t strip_bytes(const Matrix *w) {

@@ -230,6 +230,7 @@ static void run(const Block *block, Pass *pass, Rows x, Output output) {
 
 /* ---- Reading ---- */
 
+/* Whether the inputs that are converted for `a` also serve `b`. */
 static bool are_alike(const Transformer *model, const Network *a, const Network *b) {
     return a->size == b->size && a->gating == b->gating &&
            takes_same_input(model, &a->gate.weight, &b->gate.weight) &&
@@ -261,7 +262,7 @@ Block *read_experts(Transformer *model, PyObject *fields) {
     self->experts = allocate(model, (size_t)self->count * sizeof(Network));
     for (int i = 0; i < self->count && !PyErr_Occurred(); i++) {
         self->experts[i] = read_network(model, PyTuple_GetItem(experts, i));
-        require(are_alike(model, &self->experts[i], self->experts),
+        require(are_alike(model, self->experts, &self->experts[i]),
                 "the experts of a layer must be alike in size and in type");
     }
     if (PyErr_Occurred()) return NULL;

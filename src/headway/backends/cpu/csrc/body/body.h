@@ -9,6 +9,7 @@
  *   DOTS_LANES                if defined, dot_lane replaces dot_quad, and lanes.h has the tile
  *   multiply_add, larger, smaller, load_i8, load_i8_pairs, load_f16, store_f16, look_up_bytes,
  *   look_up_quad
+ *   USES_WINOGRAD             if defined, whether this CPU gains from winograd.h; needs 16 lanes
  *   ATTENDS_IN_I16            only if dot_i16 exists for attention
  *
  * dot_quad adds, in each 32-bit lane, the products of four unsigned weights with four signed
@@ -31,6 +32,7 @@
 #include "norm.h"
 #include "quantised.h"
 #include "tile.h"
+#include "winograd_q4_k.h"
 #include "x86.h"
 
 #if DOTS_I16
@@ -42,7 +44,6 @@
 
 #include "attention.h"
 #include "convolution.h"
-#include "crossed.h"
 #include "delta_rule.h"
 #include "elementwise.h"
 #include "experts.h"
@@ -64,7 +65,6 @@ _Static_assert(TILE_ROWS <= MAX_TILE_ROWS, "attention's scratch holds MAX_TILE_R
         .tile_rows = TILE_ROWS,                                                                    \
         .converted_bytes = converted_bytes,                                                        \
         .converts_for = converts_for,                                                              \
-        .crosses = crosses,                                                                        \
         .narrows = NARROWS,                                                                        \
         .encoder_dtype = ENCODER_DTYPE,                                                            \
         .round_weights = ROUND_WEIGHTS,                                                            \

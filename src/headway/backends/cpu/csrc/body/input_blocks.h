@@ -1,6 +1,8 @@
 /* Rounds the inputs of a matmul with quantised weights to blocks of 8-bit values. */
 #pragma once
 
+#include "winograd.h"
+
 enum { MAX_DIGITS = DOTS_QUADS ? 1 : 2 };
 
 /* The low bits of this float plus a small number hold the nearest integer to that number. */
@@ -30,17 +32,17 @@ INLINE size_t input_block_bytes(int digits) { return sizeof(InputBlock) + digits
 
 static int converted_bytes(const Matrix *w) {
     size_t bytes = input_block_bytes(digits_for(ENCODINGS[w->encoding].form));
-    return w->inputs / BLOCK * (int)(w->is_crossed ? bytes + sizeof(int32_t) : bytes);
+    return w->inputs / BLOCK * (int)(uses_winograd(w) ? bytes + sizeof(int32_t) : bytes);
 }
 
 static bool converts_for(const Matrix *a, const Matrix *b) {
-    if (b->is_crossed) return a->encoding == b->encoding;
+    if (uses_winograd(b)) return a->encoding == b->encoding;
     return digits_for(ENCODINGS[a->encoding].form) == digits_for(ENCODINGS[b->encoding].form);
 }
 
-/* To be crossed, an input plus a centred weight must fit in a byte. */
+/* In Winograd's product, an input plus a centred weight must fit in a byte. */
 INLINE int largest_input(const Matrix *w) {
-    return w->is_crossed ? 128 - centre_of(ENCODINGS[w->encoding].form) : INT8_MAX;
+    return uses_winograd(w) ? 128 - centre_of(ENCODINGS[w->encoding].form) : INT8_MAX;
 }
 
 /* In its two 16-bit fields, the sums of the first and of the second pairs of four quads, each plus

@@ -1,21 +1,8 @@
 /* Products in int16: the rounding of their inputs and weights, and their inner loop. matrix.h
- * defines the scales and the layouts.
- *
- * The sums are exact, so their order is free. Zen multiplies on two of its four vector pipes, and
- * Winograd's inner product gives the other two work, with one multiplication in place of two:
- *
- *     x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
- *
- * The sums of x0 x1 and of w0 w1 are the row's and the output's `terms`, which are computed once.
- * All of this holds modulo 2^32, so only the result has to fit.
- */
+ * defines the scales and the layouts. The sums are exact, so their order is free. */
 #pragma once
 
-#if defined(USES_WINOGRAD)
-INLINE bool uses_winograd(const Matrix *w) { return USES_WINOGRAD && w->i16_terms; }
-#else
-INLINE bool uses_winograd(const Matrix *w) { return false; }
-#endif
+#include "winograd.h"
 
 /* ---- Rounding ---- */
 

@@ -80,13 +80,13 @@ INLINE void prefetch_outputs(const Matmul *job, int first, int rows, int panel) 
 
 static void quantised_item(const Matmul *job, int panel, int row, int end) {
     while (row < end) {
-        bool is_crossed = job->w->is_crossed && end - row >= ROWS_TO_CROSS;
-        int rows = min(end - row, is_crossed ? CROSSED_ROWS_PER_DECODE : ROWS_PER_DECODE);
-        vec sums[CROSSED_ROWS_PER_DECODE][PANEL_VECS];
+        bool winograd = uses_winograd(job->w) && end - row >= MIN_WINOGRAD_ROWS;
+        int rows = min(end - row, winograd ? WINOGRAD_ROWS_PER_DECODE : ROWS_PER_DECODE);
+        vec sums[WINOGRAD_ROWS_PER_DECODE][PANEL_VECS];
         prefetch_outputs(job, row, rows, panel);
-        const char *x[CROSSED_ROWS_PER_DECODE];
+        const char *x[WINOGRAD_ROWS_PER_DECODE];
         for (int r = 0; r < rows; r++) x[r] = (char *)row_at(job->x, x_row(job, row + r));
-        if (is_crossed) multiply_crossed(sums, job->w, panel, x, rows);
+        if (winograd) multiply_winograd(sums, job->w, panel, x, rows);
         else multiply_quantised(sums, job->w, panel, x, rows);
         for (int r = 0; r < rows; r++) write_row(job, row++, panel, (float *)sums[r]);
     }
@@ -187,7 +187,7 @@ static void convert(const void *argument, int row, int thread) {
     int width = job.w->inputs;
     if (job.w->type == QUANTISED) {
         quantise_row((char *)row_at(job.out, row), x, job.w);
-        if (job.w->is_crossed) add_cross_terms((char *)row_at(job.out, row), job.w);
+        if (uses_winograd(job.w)) add_block_terms((char *)row_at(job.out, row), job.w);
         return;
     }
 #if DOTS_I16
