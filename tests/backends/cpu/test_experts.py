@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from headway.backends.cpu.memory import allocate_cache
+from headway.backends.cpu.packing import BF16_AS_INT16
 from headway.checkpoints.quantised import floats
 from headway.models.blocks.attention import Attention
 from headway.models.blocks.basic import RMSNorm
@@ -152,6 +153,7 @@ def test_each_option_follows_its_definition(variant, block, after):
         (96, 40, ("Q4_1", "bfloat16", "float16"), None),
         (72, 40, ("bfloat16",) * 3, None),
         (96, 64, ("bfloat16",) * 3, "int8"),
+        (288, 40, ("bfloat16",) * 3, BF16_AS_INT16),
     ],
 )
 def test_any_mix_of_types_is_close_and_batch_invariant(variant, width, size, types, dtype):
@@ -162,6 +164,20 @@ def test_any_mix_of_types_is_close_and_batch_invariant(variant, width, size, typ
     errors = assert_same_bits_in_any_batch(layer, variant, dtype) - expected
     # Each row on its own, since one that was routed from rounded inputs would be far off.
     assert (np.linalg.norm(errors, axis=1) < 0.04 * np.linalg.norm(expected, axis=1)).all()
+
+
+@pytest.mark.parametrize("factor", [2.0**14, 2.0**-14], ids=["huge input", "huge weights"])
+def test_a_channel_of_another_size_costs_bfloat16_weights_no_accuracy(variant, factor):
+    """Each change leaves the layer's function as it was. Only one of the experts has the second."""
+    network = Dense(64, "silu")
+    layer = Layer(Experts(count=4, top_k=3, expert=network, shared=network), 96, ("bfloat16",) * 3)
+    expected, tensors = layer.expected(), layer.tensors
+    tensors["ffn.shared.up.weight"][5] *= factor
+    tensors["ffn.shared.down.weight"][:, 5] /= factor
+    tensors["ffn.experts.up.weight"][2][5] *= factor
+    tensors["ffn.experts.down.weight"][2][:, 5] /= factor
+    errors = assert_same_bits_in_any_batch(layer, variant, BF16_AS_INT16) - expected
+    assert np.linalg.norm(errors) < 0.005 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(("stored", "apart"), [("float32", 1e-3), ("bfloat16", 1e-2)])

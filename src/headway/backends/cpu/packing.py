@@ -3,7 +3,7 @@
 import math
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -42,7 +42,10 @@ PANELS_AT_ONCE = 4
 BYTES_AT_ONCE = 1 << 18
 """Few enough that they stay in the cache while their bits are regrouped."""
 BF16_AS_INT16 = "bfloat16 as int16"
-"""Converts only bfloat16 weights, and only for a build that multiplies int16 faster."""
+"""Converts only the weights that `Packer.rounded` accepts."""
+SAMPLED_OUTPUTS = 32
+SHORTEST_COLUMN = 1 / 16
+"""Of a matrix that suits int16, against the root mean square of its columns' lengths."""
 SHARED_WORDS = {
     "Q2_K": [(16, 2)],
     "Q3_K": [(0, 1), (32, 2)],
@@ -115,8 +118,7 @@ class Packer:
         `BF16_AS_INT16`.
         """
         if dtype == BF16_AS_INT16:
-            packed = self.matrix(inputs, *parts)
-            return self._rounded(packed) if packed.dtype == "bfloat16" else packed
+            return self.rounded([self.matrix(inputs, *parts)])[0]
         if dtype == "int8":
             parts = tuple(map(to_int8, parts))
         elif dtype == "int16":
@@ -127,6 +129,13 @@ class Packer:
         whole: list[Any] = [padded(part, outputs, inputs) for part in parts]
         pack = self._quantised if isinstance(parts[0], Quantised) else self._plain
         return pack(whole, outputs * len(parts) // PANEL, inputs)
+
+    def rounded(self, matrices: Sequence[PackedMatrix]) -> Sequence[PackedMatrix]:
+        """Rounds all of `matrices` to int16 in place, or none: unless each is bfloat16 and suits
+        int16, and the build multiplies that faster."""
+        if all(packed.dtype == "bfloat16" and _suits_int16(packed) for packed in matrices):
+            return [self._rounded(packed) for packed in matrices]
+        return matrices
 
     def _int16(self, inputs: int, parts: list[NDArray[np.float32]]) -> PackedMatrix:
         scales = [np.linalg.norm(part, axis=1).clip(min=1e-15) / I16_LENGTH for part in parts]
@@ -190,6 +199,23 @@ def padded(matrix: Stored, outputs: int, inputs: int) -> Any:
     if isinstance(matrix, Quantised):
         return Quantised(matrix.type, np.pad(matrix.data, [more, (0, 0)]))
     return np.pad(matrix, [more, (0, inputs - matrix.shape[1])])
+
+
+def _suits_int16(packed: PackedMatrix) -> bool:
+    """Whether no input can make a matrix much less accurate in int16 than in bfloat16.
+
+    A row of int16 inputs has one scale, so a huge input coarsens the others. That is harmless if
+    its products outweigh theirs, but a model can meet a huge input with a column of tiny weights.
+    A long column coarsens the other weights in the same way, and makes their columns look short.
+    """
+    outputs = packed.data.shape[1] * PANEL
+    step = outputs // SAMPLED_OUTPUTS | 1  # odd, to meet both of two interleaved matrices
+    with np.errstate(all="ignore"):
+        squares = np.square(packed.rows(np.arange(0, outputs, step, np.int32)))
+        # Each output has a scale of its own, so each counts alike. A row of zeros gives NaN.
+        columns = np.nansum(squares / squares.sum(axis=1, keepdims=True), axis=0)
+    unpadded = np.trim_zeros(columns, "b")
+    return bool(np.all(unpadded >= SHORTEST_COLUMN**2 * columns.mean()))
 
 
 def _by_row(data: NDArray[Any], dtype: str) -> NDArray[Any]:

@@ -1,10 +1,11 @@
 """Packs the parts that every block is built from: linear layers and norms."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from headway.backends.cpu.packing import Packer, pack_by_output
+from headway.backends.cpu.packing import BF16_AS_INT16, Packer, pack_by_output
 from headway.checkpoints.weights import Tensors
 from headway.models.blocks.basic import LayerNorm, Norm
 
@@ -34,6 +35,20 @@ class BlockPacker:
     def with_tensors(self, tensors: Tensors, *, convert: bool = True) -> "BlockPacker":
         """A packer of other tensors. Without `convert`, its matrices keep their type."""
         return BlockPacker(self._packer, tensors, "", self.width, self._dtype if convert else None)
+
+    def pack_alike(
+        self, pack: Callable[["BlockPacker"], Packed], blocks: Iterable[Tensors], *names: str
+    ) -> tuple[Packed, ...]:
+        """Packs blocks that share a converted input, so that their linear layers of each of the
+        `names` all get one type."""
+        rounds = self._dtype == BF16_AS_INT16
+        packed = tuple(pack(self.with_tensors(tensors, convert=not rounds)) for tensors in blocks)
+        for name in names if rounds else ():
+            linears = [block[name] for block in packed if block[name]]
+            weights = self._packer.rounded([linear["weight"] for linear in linears])
+            for linear, weight in zip(linears, weights, strict=True):
+                linear["weight"] = weight
+        return packed
 
     def get(self, name: str) -> Any:
         """A tensor as the loader gives it, or None if the block has none."""

@@ -1,5 +1,6 @@
 """Packs feed-forward networks, and mixtures of them."""
 
+from functools import partial
 from typing import assert_never
 
 import numpy as np
@@ -45,11 +46,8 @@ def _pack_dense(dense: Dense, packer: BlockPacker) -> Packed:
 
 def _pack_experts(experts: Experts, packer: BlockPacker) -> Packed:
     stacks = {name: packer.get(f"experts.{name}") for name in experts.expert.tensors(packer.width)}
-
-    def pack_expert(index: int) -> Packed:
-        tensors = {name: stack[index] for name, stack in stacks.items()}
-        return _pack_dense(experts.expert, packer.with_tensors(tensors))
-
+    tensors = ({name: stack[i] for name, stack in stacks.items()} for i in range(experts.count))
+    pack_expert = partial(_pack_dense, experts.expert)
     return {
         "kind": "experts",
         "top_k": experts.top_k,
@@ -60,7 +58,7 @@ def _pack_experts(experts: Experts, packer: BlockPacker) -> Packed:
         "router": _pack_routing(packer, "router"),
         "selection_bias": packer.get("selection_bias"),
         "expert_scales": packer.get("expert_scales"),
-        "experts": tuple(map(pack_expert, range(experts.count))),
+        "experts": packer.pack_alike(pack_expert, tensors, "gate", "up", "down"),
         "shared": experts.shared and _pack_dense(experts.shared, packer.part("shared")),
         "shared_gate": _pack_routing(packer, "shared_gate") if experts.shared_gate else None,
     }
