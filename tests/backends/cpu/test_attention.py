@@ -232,7 +232,7 @@ def test_any_number_of_threads_gives_the_same_bits(case):
         np.testing.assert_array_equal(outputs[-1], outputs[0])
 
 
-@pytest.mark.parametrize("dtype", ["int16", "int8"])
+@pytest.mark.parametrize("dtype", ["int16", "int8", "float16"])
 def test_a_later_row_that_is_not_finite_leaves_the_earlier_ones_alone(dtype, variant):
     """As a draft that will be rejected must."""
     model, hidden = open_model(CASES["sinks"], variant, dtype=dtype), INPUT[:7].copy()
@@ -250,6 +250,22 @@ def test_a_page_takes_the_memory_that_is_planned_for_it(case, kv_cache_dtype, mo
     open_model(CASES[case], dtype=CACHE_DTYPES[kv_cache_dtype])
     planned = cache_layout(map(layer_of, CASES[case]), kv_cache_dtype).bytes_for(len(PAGES) + 2)
     assert sum(call.args[0] for call in reserve.call_args_list) == planned
+
+
+def test_the_largest_sums_fit_32_bits_and_a_huge_value_costs_the_others_nothing(variant):
+    """All keys and queries are parallel, and each value is one column."""
+    mixer, rows = attention(1, 1, 512), 256
+    tensors = {name: 0 * tensor for name, tensor in layer_tensors(mixer, 0).items()}
+    tensors["mixer.q.weight"][:, 0] = tensors["mixer.k.weight"][:, 1] = 1
+    tensors["mixer.v.weight"][0, 2] = tensors["mixer.o.weight"][3, 0] = 1
+    hidden = np.zeros((rows, WIDTH), np.float32)
+    scores, values = INPUT[:rows, :2].T + np.float32([[0], [5]])
+    scores[1], values[1] = -20, 1e8
+    hidden[:, :3] = np.transpose([np.full(rows, 1 / (512 * mixer.scale)), scores, values])
+    model = open_model([mixer], variant, tensors=[tensors])
+    model.run(hidden, batch((range(rows), 0, PAGES)), None, range(1), None)
+    weights = np.exp(np.float64(scores))
+    np.testing.assert_allclose(hidden[:, 3], (weights * values).cumsum() / weights.cumsum(), 0.01)
 
 
 def test_an_outlier_among_the_keys_columns_costs_the_others_little_in_int8():

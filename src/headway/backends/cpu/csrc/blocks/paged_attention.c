@@ -58,8 +58,8 @@ AttentionScratch take_attention_scratch(const Attention *a, Arena *arena) {
     s.tiles = take_bytes(arena, queries * sizeof(QueryTile));
     s.parts = take_bytes(arena, (queries + (size_t)s.max_partials) * sizeof(TilePart));
     s.merges = take_bytes(arena, queries * sizeof(TilePart));
-    int groups = ceil_div(MAX_TILE_QUERIES, a->tile_rows);
-    s.inputs_per_thread = (size_t)(groups * a->head_dim + a->span) / STRIP + MAX_STRIPS;
+    int passes = ceil_div(MAX_TILE_QUERIES, a->tile_rows);
+    s.inputs_per_thread = (size_t)(passes * a->head_dim + a->span) / STRIP + MAX_STRIPS;
     s.inputs = take_bytes(arena, threads * s.inputs_per_thread * sizeof(Inputs));
     s.own = take_rows(arena, threads * (MAX_TILE_QUERIES + MAX_TILE_ROWS), partial_size, false);
     if (a->cache.by_token) {

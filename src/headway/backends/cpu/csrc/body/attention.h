@@ -125,8 +125,8 @@ static Span copy_span(const AttentionItem *item, int start, int thread) {
     return copy;
 }
 
-/* Fetches the span that follows the one at `start`, in the time that `tiles` take for this one. */
-static Prefetcher prefetcher_for(const AttentionItem *item, int index, int start, int tiles) {
+/* Fetches the span that follows the one at `start`, while this one is read `passes` times. */
+static Prefetcher prefetcher_for(const AttentionItem *item, int index, int start, int passes) {
     const AttentionJob *job = item->job;
     const Attention *a = job->attention;
     Prefetcher p = {.span.last_page = -1};
@@ -135,7 +135,7 @@ static Prefetcher prefetcher_for(const AttentionItem *item, int index, int start
     AttentionItem next = is_last ? item_at(job, index + 1) : *item;
     if (is_sparse(&a->indexer, next.last_row)) return p;
     p.span = span_at(&next, is_last ? next.start : start + a->span);
-    int blocks = tiles * (a->head_dim + a->value_dim) / STRIP; /* of products, for each page */
+    int blocks = passes * (a->head_dim + a->value_dim) / STRIP; /* of products, for each page */
     p.step = ceil_div((int)page_bytes(a->cache), blocks);
     return p;
 }
@@ -167,7 +167,7 @@ static QueryRows gather_queries(const AttentionItem *item, int first, int count,
 /* What one thread works in. */
 typedef struct {
     Rows results; /* a Partial for each of the item's queries, into which each span is merged */
-    Rows spare;
+    Rows spare;   /* one span's partials, until they are merged */
     Inputs *scores;
     Prefetcher prefetcher;
 } Workspace;
@@ -211,15 +211,18 @@ static void attend(const void *argument, int index, int thread) {
 
     Inputs *inputs = job->scratch.inputs + thread * job->scratch.inputs_per_thread;
     QueryRows rows[(MAX_TILE_QUERIES + TILE_ROWS - 1) / TILE_ROWS];
-    int groups = ceil_div(tile.count, TILE_ROWS);
-    for (int g = 0, q = 0; g < groups; q += rows[g++].count, inputs += a->head_dim / STRIP)
-        rows[g] = gather_queries(&item, q, ceil_div(tile.count - q, groups - g), inputs);
+    int passes = ceil_div(tile.count, TILE_ROWS); /* over each span, with about as many queries */
+    for (int i = 0, first = 0; i < passes; i++) {
+        rows[i] = gather_queries(&item, first, ceil_div(tile.count - first, passes - i), inputs);
+        first += rows[i].count;
+        inputs += a->head_dim / STRIP;
+    }
     w.scores = inputs;
 
     for (int start = item.start; start < item.end; start += a->span) {
         Span span = a->cache.by_token ? copy_span(&item, start, thread) : span_at(&item, start);
-        w.prefetcher = prefetcher_for(&item, index, start, groups);
-        for (int g = 0; g < groups; g++) attend_to_span(a, &w, &rows[g], &span, start);
+        w.prefetcher = prefetcher_for(&item, index, start, passes);
+        for (int i = 0; i < passes; i++) attend_to_span(a, &w, &rows[i], &span, start);
     }
     for (int q = 0; tile.partials < 0 && q < tile.count; q++)
         write_output(job, query_at(a, item.kv_head, tile.first + q), partial_at(w.results, q));

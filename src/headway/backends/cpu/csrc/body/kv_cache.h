@@ -31,6 +31,7 @@ INLINE float tree_max(vec v) {
     return v[0];
 }
 
+/* The transform that a cache in int8 has. It leaves `x` alone for any other. */
 static void hadamard(float *x, int size, KVCache cache) {
     if (cache.type != KV_I8) return;
     int block = cache.hadamard_size;
@@ -57,6 +58,7 @@ INLINE void store_integers(KVType type, void *to, vec v, float factor) {
     memcpy(to, type == KV_I16 ? (void *)&words : &bytes, LANES * kv_type_size(type));
 }
 
+/* A scale is a bfloat16. */
 INLINE float scale_from(half bits) { return ((vec)((uint32_t)bits << 16 | (uvec){0}))[0]; }
 
 /* LANES tokens' scales, of their keys or of their values. */
@@ -67,13 +69,13 @@ INLINE vec load_scales(const KVScales *scales, bool of_values) {
 
 /* Writes `x` as integers, and returns their scale. `to` may be `x`. */
 INLINE half quantise(KVType type, void *to, const float *x, int size) {
-    vec sizes = splat(1e-30f);
+    vec squares = splat(1e-30f); /* so that zeros have a scale to divide by */
     for (int d = 0; d < size; d += LANES) {
         vec v = load(x + d);
-        sizes = type == KV_I16 ? multiply_add(v, v, sizes) : larger(sizes, v * v);
+        squares = type == KV_I16 ? multiply_add(v, v, squares) : larger(squares, v * v);
     }
-    float least =
-        type == KV_I16 ? sqrtf(tree_sum(sizes)) / I16_LENGTH : sqrtf(tree_max(sizes)) / INT8_MAX;
+    float least = type == KV_I16 ? sqrtf(tree_sum(squares)) / I16_LENGTH
+                                 : sqrtf(tree_max(squares)) / INT8_MAX;
     half scale = (half)((((uvec)splat(least))[0] + 0xffff) >> 16); /* rounded up */
     float factor = 1.0f / scale_from(scale);
     for (int d = 0; d < size; d += LANES)
@@ -82,9 +84,10 @@ INLINE half quantise(KVType type, void *to, const float *x, int size) {
 }
 
 static half quantise_for_cache(KVCache cache, void *to, const float *x, int size) {
+    if (cache.type == KV_I16) return quantise(KV_I16, to, x, size);
     float copy[MAX_HEAD_DIM];
     hadamard(memcpy(copy, x, (size_t)size * sizeof *x), size, cache);
-    return WITH_INTEGER_TYPE(cache.type, quantise, to, copy, size);
+    return quantise(KV_I8, to, copy, size);
 }
 
 /* Puts a query in the form that its product with the cache's keys takes. As int16 it fills the
@@ -151,6 +154,17 @@ INLINE void put_values(KVType type, char *restrict strips, const char *const tok
 INLINE void store_clamped_f16(half *to, vec v) {
     const vec top = splat(65504.0f);
     store_f16(to, larger(choose(v < top, v, top), -top));
+}
+
+/* A token in strips has a few bytes in each of many lines, and a decode finds them all in memory.
+ * Inline, or GCC takes the function for one without effects, and drops its calls. */
+INLINE void prefetch_slot(const Attention *a, char *page, int slot) {
+    if (a->cache.by_token) return;
+    size_t row = STRIP * kv_type_size(a->cache.type), keys = a->head_dim * row;
+    for (size_t line = 0; line < keys; line += 64) __builtin_prefetch(page + line, true);
+    for (int d = 0; d < a->value_dim; d += STRIP)
+        __builtin_prefetch(page + keys + (d + slot) * row, true);
+    __builtin_prefetch(scales_of(a->cache, page) + slot, true);
 }
 
 /* Only the key's own columns are stored, without those that are the value. */

@@ -31,18 +31,22 @@ static void normalise_and_rotate(float *restrict x, int head_dim, Norm norm, Rop
     }
 }
 
-static void cache_head(const AttentionJob *job, int row, int head) {
+/* Caches a row's KV heads from `first` up to `end`. */
+static void cache_heads(const AttentionJob *job, int row, int first, int end) {
     const Attention *a = job->attention;
     RowInfo info = job->row_info[row];
-    char *page =
-        page_at(a->cache, head, pages_of(job->pages, info.sequence)[info.position / STRIP]);
+    int index = pages_of(job->pages, info.sequence)[info.position / STRIP];
     int slot = info.position % STRIP;
-    float *k = row_at(job->k, row) + head * a->head_dim;
-    float *v = row_at(job->v, row) + head * a->value_dim, normed[MAX_HEAD_DIM];
-    /* The value goes first, since it may be the key before its norm. */
-    cache_value(a, page, slot, normalise_head(normed, v, a->v_norm, a->value_dim));
-    normalise_and_rotate(k, a->head_dim, a->k_norm, a->rope, row_at(job->rotations, row));
-    cache_key(a, page, slot, k);
+    for (int h = first; h < end; h++) {
+        if (h + 1 < end) prefetch_slot(a, page_at(a->cache, h + 1, index), slot);
+        char *page = page_at(a->cache, h, index);
+        float *k = row_at(job->k, row) + h * a->head_dim;
+        float *v = row_at(job->v, row) + h * a->value_dim, normed[MAX_HEAD_DIM];
+        /* The value goes first, since it may be the key before its norm. */
+        cache_value(a, page, slot, normalise_head(normed, v, a->v_norm, a->value_dim));
+        normalise_and_rotate(k, a->head_dim, a->k_norm, a->rope, row_at(job->rotations, row));
+        cache_key(a, page, slot, k);
+    }
 }
 
 static void rope_and_cache(const void *argument, int item, int thread) {
@@ -57,6 +61,5 @@ static void rope_and_cache(const void *argument, int item, int thread) {
         normalise_and_rotate(q, a->head_dim, a->q_norm, a->rope, rotation);
         prepare_query(q, a->head_dim, a->cache);
     }
-    for (int h = part * kv_heads; job->k.data && h < (part + 1) * kv_heads; h++)
-        cache_head(job, row, h);
+    if (job->k.data) cache_heads(job, row, part * kv_heads, (part + 1) * kv_heads);
 }

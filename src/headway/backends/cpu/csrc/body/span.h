@@ -17,14 +17,14 @@ typedef struct {
     int first_page, last_page; /* those of `pages` that may be read */
 } Span;
 
-/* Up to TILE_ROWS queries in one span. */
+/* What the inner loop takes at once: up to TILE_ROWS of a QueryTile's queries, in one span. */
 typedef struct {
     int firsts[TILE_ROWS], lasts[TILE_ROWS]; /* the positions that each sees, which may be none */
     int first_page, last_page;               /* those in which any of them sees one */
     const Inputs *queries;                   /* (head_dim / STRIP,) */
     const float *scales;                     /* (rows,) of each query's scores */
     Inputs *scores;                          /* one for each page. Weights replace them. */
-    float weight_scales[TILE_ROWS];          /* of weights in int16 */
+    float weight_scales[TILE_ROWS];          /* of each query's weights, if they are int16 */
     Partial *results[TILE_ROWS];
 } Queries;
 
@@ -58,7 +58,7 @@ INLINE void prefetch_more(Prefetcher *p, int blocks) {
 
 /* Scores the keys' blocks from `first` up to `end`, and adds to the scores of those before. */
 INLINE void score_keys(int rows, KVType type, const Queries *tile, const Span *span, int first,
-                       int end, bool are_values, Prefetcher *prefetcher) {
+                       int end, bool has_value_scale, Prefetcher *prefetcher) {
     const int strips = strips_for(rows);
     for (int p = tile->first_page; p <= tile->last_page; p += strips) {
         const char *blocks[MAX_STRIPS];
@@ -76,7 +76,8 @@ INLINE void score_keys(int rows, KVType type, const Queries *tile, const Span *s
         UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++) {
             int s = j / STRIP_VECS, column = j % STRIP_VECS * LANES;
             vec scale = splat(1);
-            if (type != KV_F16) scale = load_scales(page_scales(span, p + s) + column, are_values);
+            if (type != KV_F16)
+                scale = load_scales(page_scales(span, p + s) + column, has_value_scale);
             UNROLLED_FOR (int r = 0; r < rows; r++)
                 sums.v[r][j] = sum_as_floats(type, sums.v[r][j]) * scale;
             if (type != KV_F16 && first)
@@ -177,7 +178,8 @@ static void weigh_integers(int rows, Queries *tile, const float tops[], const Sp
     restore_float_mode(mode);
     for (int r = 0; r < rows; r++) tile->results[r]->total = tree_sum(totals[r]);
     if (!ATTENDS_IN_I16) return;
-    /* Weights that add up to INT16_MAX keep any sum of int16 values within 32 bits. */
+    /* Weights that add up to INT16_MAX keep any sum of int16 values within 32 bits. Equal weights
+     * are then near 128, which is bfloat16's precision, and larger ones have more. */
     for (int r = 0; r < rows; r++) tile->weight_scales[r] = tree_sum(sums[r]) * (1.0f / INT16_MAX);
     for (int r = 0; r < rows; r++) {
         float factor = 1.0f / tile->weight_scales[r];
