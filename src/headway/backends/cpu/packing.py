@@ -131,8 +131,8 @@ class Packer:
         return pack(whole, outputs * len(parts) // PANEL, inputs)
 
     def rounded(self, matrices: Sequence[PackedMatrix]) -> Sequence[PackedMatrix]:
-        """Rounds all of `matrices` to int16 in place, or none: unless each is bfloat16 and suits
-        int16, and the build multiplies that faster."""
+        """Rounds `matrices` to int16 in place, if all are bfloat16 and suit int16, and the build
+        multiplies that faster."""
         if all(packed.dtype == "bfloat16" and _suits_int16(packed) for packed in matrices):
             return [self._rounded(packed) for packed in matrices]
         return matrices
@@ -202,7 +202,7 @@ def padded(matrix: Stored, outputs: int, inputs: int) -> Any:
 
 
 def _suits_int16(packed: PackedMatrix) -> bool:
-    """Whether no input can make a matrix much less accurate in int16 than in bfloat16.
+    """Whether a matrix is about as accurate in int16 as in bfloat16, by a sample of its rows.
 
     A row of int16 inputs has one scale, so a huge input coarsens the others. That is harmless if
     its products outweigh theirs, but a model can meet a huge input with a column of tiny weights.
@@ -211,7 +211,7 @@ def _suits_int16(packed: PackedMatrix) -> bool:
     outputs = packed.data.shape[1] * PANEL
     step = outputs // SAMPLED_OUTPUTS | 1  # odd, to meet both of two interleaved matrices
     with np.errstate(all="ignore"):
-        squares = np.square(packed.rows(np.arange(0, outputs, step, np.int32)))
+        squares = np.square(packed.rows(np.arange(0, outputs, step, dtype=np.int32)))
         # Each output has a scale of its own, so each counts alike. A row of zeros gives NaN.
         columns = np.nansum(squares / squares.sum(axis=1, keepdims=True), axis=0)
     unpadded = np.trim_zeros(columns, "b")

@@ -36,13 +36,13 @@ static int converted_bytes(const Matrix *w) {
 }
 
 static bool converts_for(const Matrix *a, const Matrix *b) {
-    if (uses_winograd(b)) return a->encoding == b->encoding;
+    if (rounds_for_winograd(b)) return a->encoding == b->encoding;
     return digits_for(ENCODINGS[a->encoding].form) == digits_for(ENCODINGS[b->encoding].form);
 }
 
 /* In Winograd's product, an input plus a centred weight must fit in a byte. */
 INLINE int largest_input(const Matrix *w) {
-    return uses_winograd(w) ? 128 - centre_of(ENCODINGS[w->encoding].form) : INT8_MAX;
+    return rounds_for_winograd(w) ? 128 - centre_of(ENCODINGS[w->encoding].form) : INT8_MAX;
 }
 
 /* In its two 16-bit fields, the sums of the first and of the second pairs of four quads, each plus

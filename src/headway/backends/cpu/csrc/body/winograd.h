@@ -10,13 +10,18 @@
  */
 #pragma once
 
+#if defined(USES_WINOGRAD)
 /* An input must leave room in its byte for a quantised weight, so against Q4_K it is rounded to 120
  * levels each way, not 127. That is still finer than llama.cpp's rounding for Q4_K, but would not
- * be for Q4_0. Wider weights would leave too few levels. */
-INLINE bool uses_winograd(const Matrix *w) {
-#if defined(USES_WINOGRAD)
-    return USES_WINOGRAD && (w->type == QUANTISED ? w->encoding == Q4_K : w->i16_terms != NULL);
-#else
-    return false;
-#endif
+ * be for Q4_0. Wider weights would leave too few levels.
+ *
+ * The rounding depends on the build alone, so that a build gives the same bits on every CPU. */
+INLINE bool rounds_for_winograd(const Matrix *w) {
+    return w->type == QUANTISED ? w->encoding == Q4_K : w->i16_terms != NULL;
 }
+
+INLINE bool uses_winograd(const Matrix *w) { return USES_WINOGRAD && rounds_for_winograd(w); }
+#else
+INLINE bool rounds_for_winograd(const Matrix *w) { return false; }
+INLINE bool uses_winograd(const Matrix *w) { return false; }
+#endif
