@@ -9,7 +9,8 @@ KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
 .PHONY: serve test test-clients test-programs test-arm test-neoverse-n1 test-cortex-a53 lint sanitize \
 	soak bench bench-tasks bench-encoders bench-fan-out \
-	bench-stages bench-scaling bench-agents bench-schemas bench-jobs bench-upstream bench-watching clean
+	bench-stages bench-accuracy bench-scaling bench-agents bench-schemas \
+	bench-jobs bench-upstream bench-watching clean
 
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -80,6 +81,9 @@ bench-fan-out: $(VENV)/development $(VENV)/installed
 
 bench-stages: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.stages $(ARGS)
+
+bench-accuracy: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.accuracy $(ARGS)
 
 bench-scaling: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
