@@ -7,7 +7,6 @@
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 
 #if defined(__AVX512F__)
@@ -114,7 +113,8 @@ int main(void) {
         return 1;
     }
     madvise(buffer, BUFFER_BYTES, MADV_HUGEPAGE);
-    memset(buffer, 0x3c, BUFFER_BYTES);  // untouched pages would all be one page of zeros
+    // Pages that are untouched or alike may share memory, which would then stay in the cache.
+    for (size_t i = 0; i < BUFFER_BYTES / sizeof(vec); i++) buffer[i] = (vec){0} + (float)i;
 
     double best_read = 0, best[TYPES] = {0};
     for (int pass = 0; pass < PASSES; pass++) {
