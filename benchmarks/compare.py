@@ -17,7 +17,7 @@ from benchmarks.tables import markdown
 from benchmarks.trials import Servers, run_trials
 from headway.exceptions import HeadwayError
 
-ROUNDS = {Load.LONE: 5, Load.LONG: 1, Load.URGENT_CHATS: 1}
+ROUNDS = {Load.LONE: 5, Load.LONG: 1, Load.URGENT: 2, Load.URGENT_CHATS: 1}
 """Any other load has three."""
 
 

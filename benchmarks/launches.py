@@ -65,6 +65,8 @@ def _llama_cpp_settings(model: Model, load: Load) -> list[tuple[str, str]]:
         case Load.LONE:
             return [("-np 1 --ctx-size 1024", each) for each in tried]
         case Load.LONG:
+            # A round takes it minutes here, and repacking slows its prefill of the dense file.
+            tried = PEER_SETTINGS[2:] if model is Model.DENSE else tried
             return [("-np 1 --ctx-size 8192", each) for each in tried]
         case Load.SIXTEEN:
             return [("-np 16 --ctx-size 4096", each) for each in tried]
