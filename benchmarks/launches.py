@@ -17,10 +17,12 @@ NO_DRAFTS = "--speculation=off"
 
 PEER_SETTINGS = ("-fa on", "-fa off", "-fa on --no-repack", "-fa off --no-repack")
 """None of these is llama.cpp's best for every figure."""
-PEER_NGRAMS = (
-    "--spec-type ngram-simple",
-    "--spec-type ngram-simple --no-repack",
-    "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
+PEER_CHAT_SETTINGS = (
+    "-fa off",
+    "-fa off --spec-type ngram-simple",
+    "-fa on --spec-type ngram-simple",
+    "-fa on --spec-type ngram-simple --no-repack",
+    "-fa on --spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
 )
 
 
@@ -74,10 +76,8 @@ def _llama_cpp_settings(model: Model, load: Load) -> list[tuple[str, str]]:
             # It has no priorities. The next best are a slot for everyone, and short steps.
             return [("--ctx-size 25600", "-np 50 -b 64 -ub 64")]
         case Load.CHATS:
-            drafts = ["", *PEER_NGRAMS]
-            if model is Model.DENSE:
-                drafts.append("--spec-type draft-simple")
-            return [("-np 1 --ctx-size 1024", f"-fa on {each}".strip()) for each in drafts]
+            draft_model = ["-fa on --spec-type draft-simple"] if model is Model.DENSE else []
+            return [("-np 1 --ctx-size 1024", each) for each in (*PEER_CHAT_SETTINGS, *draft_model)]
         case _:
             return []
 
