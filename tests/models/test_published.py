@@ -27,7 +27,7 @@ from tests.reference import kl_by_position, reference_logprobs, reference_model
 every_case = pytest.mark.parametrize("case", all_cases(), ids=str)
 every_file = pytest.mark.parametrize("case", [x for x in all_cases() if x.gguf.exists()], ids=str)
 EXACT = next(variant for variant in _kernels.variants() if "BF16" not in variant)
-"""The fastest build that does not round activations."""
+"""The fastest build that does not round activations to bfloat16."""
 
 
 @cache

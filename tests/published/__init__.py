@@ -57,6 +57,7 @@ class Case:
     """config.json. In a multimodal model's, the language model's fields are in `text_config`."""
     tensors: Callable[[Config, Random], Iterable[tuple[str, np.ndarray]]]
     """Given the language model's fields."""
+    seed: int = 0
 
     def __str__(self) -> str:
         return self.name
@@ -89,7 +90,7 @@ class Case:
         """Tensors of integers keep their type."""
         tensors = {
             name: array.astype(array.dtype if array.dtype.kind in "iu" else DTYPES[dtype], "C")
-            for name, array in self.tensors(self.text_config, Random(0))
+            for name, array in self.tensors(self.text_config, Random(self.seed))
         }
         return write_folder(folder, self.config | {"dtype": dtype}, tensors, shards, tokenizer)
 

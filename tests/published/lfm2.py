@@ -1,5 +1,7 @@
 """LFM2: dense, with experts, and as the language model of LFM2-VL."""
 
+from dataclasses import replace
+
 from tests.published import SIZES, Case
 
 
@@ -139,7 +141,8 @@ CASES = [
         block_ff_dim=DENSE_SIZE,
         block_auto_adjust_ff_dim=False,
     ),
-    LFM2_MOE.changed(
+    # With seed 0, two experts' scores differ by 1e-5 at one token. Sixteen bits cannot rank them.
+    replace(LFM2_MOE, seed=1).changed(
         "lfm2-moe-other-routing",
         num_experts=32,
         num_experts_per_tok=4,

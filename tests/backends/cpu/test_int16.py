@@ -59,6 +59,17 @@ def test_products_neither_overflow_nor_depend_on_the_batch_or_threads(variant):
     np.testing.assert_array_equal(multiplier(variant, weights, threads=48)(rows), together)
 
 
+def test_a_huge_input_coarsens_only_its_own_slice(variant):
+    random = np.random.default_rng(0)
+    weights = random.normal(size=(64, INPUTS)).astype(ml_dtypes.bfloat16)
+    weights[1, : _kernels.SLICE] = 0
+    rows = random.normal(size=(8, INPUTS))
+    rows[:, 0] = 1e4
+    x, w = rms_normed(rows, 1e-5)[:, _kernels.SLICE :], np.float64(weights[1, _kernels.SLICE :])
+    errors = np.abs(multiplier(variant, weights)(rows)[:, 1] - x @ w)
+    assert np.all(errors < 2e-5 * np.linalg.norm(x, axis=1) * np.linalg.norm(w))
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_reaches_its_own_outputs_only(variant, value):
     weights, rows = hard_rows(64).astype(ml_dtypes.bfloat16), hard_rows(64)[:8]

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 STRIP: int
 PANEL: int
 GROUP: int
+SLICE: int
 I16_LENGTH: int
 
 def variants() -> list[str]:

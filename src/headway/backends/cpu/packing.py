@@ -15,6 +15,7 @@ from headway.backends.cpu._kernels import (
     GROUP,
     I16_LENGTH,
     PANEL,
+    SLICE,
     STRIP,
     interleave,
     round_to_int16,
@@ -88,7 +89,7 @@ class PackedMatrix(NamedTuple):
     data: NDArray[Any]  # (planes, panels, run)
     scales: Vector | None = None  # of each output, in int16
     grid: NDArray[np.uint32] | None = None  # of IQ3_XXS or IQ3_S
-    terms: NDArray[np.uint32] | None = None  # of each output, in int16 that was bfloat16
+    terms: NDArray[np.uint32] | None = None  # of each slice, in int16 that was bfloat16
 
     def rows(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
         """Unpacks rows, so that a tied embedding and head can share one matrix."""
@@ -147,8 +148,10 @@ class Packer:
         return self.matrix(inputs, *values)._replace(scales=pack_by_output(*scales))
 
     def _rounded(self, packed: PackedMatrix) -> PackedMatrix:
-        outputs = packed.data.shape[1] * PANEL
-        scales, terms = np.empty(outputs, np.float32), np.empty(outputs, np.uint32)
+        _, panels, run = packed.data.shape
+        slices = math.ceil(run * PLANES // PANEL / SLICE)
+        scales = np.empty(panels * PANEL, np.float32)
+        terms = self._allocate((panels * slices * PANEL,), np.uint32)
         if not round_to_int16(self._variant, packed.data, scales, terms):
             return packed
         return PackedMatrix("int16", packed.data, scales, terms=terms)
@@ -204,7 +207,7 @@ def padded(matrix: Stored, outputs: int, inputs: int) -> Any:
 def _suits_int16(packed: PackedMatrix) -> bool:
     """Whether a matrix is about as accurate in int16 as in bfloat16, by a sample of its rows.
 
-    A row of int16 inputs has one scale, so a huge input coarsens the others. That is harmless if
+    A slice of int16 inputs has one scale, so a huge input coarsens the others. That is harmless if
     its products outweigh theirs, but a model can meet a huge input with a column of tiny weights.
     A long column coarsens the other weights in the same way, and makes their columns look short.
     """

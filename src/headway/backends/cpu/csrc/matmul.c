@@ -41,8 +41,8 @@ static Matrix borrow_matrix(Buffers *buffers, PyObject *packed, const char *name
     w.outputs = (int)spec.shape[1] * PANEL;
     if (w.type == I16) {
         w.i16_scales = borrow_vector(buffers, scales, name, w.outputs, false);
-        w.i16_terms =
-            borrow(buffers, terms, &(ArraySpec){name, 'I', 1, {w.outputs}, .optional = true});
+        Py_ssize_t count = (Py_ssize_t)w.outputs * ceil_div(inputs, SLICE);
+        w.i16_terms = borrow(buffers, terms, &(ArraySpec){name, 'I', 1, {count}, .optional = true});
     }
     return w;
 }

@@ -30,7 +30,7 @@ typedef struct {
     int outputs;               /* a multiple of PANEL */
     int inputs;                /* a multiple of GROUP, or of the weights in a stored block */
     const float *i16_scales;   /* (outputs,) the scale of each output's weights, in int16 */
-    const uint32_t *i16_terms; /* (outputs,) for body/winograd.h, if RoundJob made the weights */
+    const uint32_t *i16_terms; /* (panel, slice, PANEL), if RoundJob made the weights */
     Encoding encoding;         /* if quantised */
     /* If the encoding has one: grid_size words, each with four ranks below 8 in its bytes. Then the
      * same entries folded to 16 bits, as `word | word >> 12`. */
@@ -47,28 +47,26 @@ typedef struct {
     const float *bias; /* (weight.outputs,), or NULL */
 } Linear;
 
-/* Each int16 row, and each output's int16 weights, are scaled by their Euclidean length, not by
- * their largest value. So by the Cauchy-Schwarz inequality no sum of their products can leave 32
- * bits, and a typical value still has about as many digits as in float16. */
+/* Int16 products are summed by slices of the inputs. A slice of a row, or of an output's weights,
+ * is limited in Euclidean length. So by the Cauchy-Schwarz inequality its sum fits in 32 bits,
+ * and a typical value still has as many digits as in float16, however wide the matrix is. */
 enum {
-    I16_LENGTH = INT16_MAX, /* of a row, and of an encoder's weights */
-    /* Weights from a RoundJob, and their inputs, keep within these, so that an input plus a weight
-     * fits in 16 bits. The length leaves room for what rounding adds. */
-    I16_ROUNDED_LENGTH = 64000,
-    I16_MAX_WEIGHT = 1 << 13,
-    I16_MAX_INPUT = INT16_MAX - I16_MAX_WEIGHT,
+    SLICE = 256, /* inputs */
+    I16_INPUTS_LENGTH = 53600,
+    I16_WEIGHTS_LENGTH = 40000, /* the lesser, since bfloat16 weights have few digits */
+    I16_LENGTH = INT16_MAX,     /* of an encoder's whole row of weights, and in attention */
 };
+_Static_assert((I16_INPUTS_LENGTH + 8LL) * (I16_WEIGHTS_LENGTH + 8) < INT32_MAX,
+               "rounding adds up to 8 to the length of a slice");
 
 /* Int16 rows lie as (slice, row, input), so that a slice of a block of rows is one run of memory.
- * A row's first slice ends with a cache line that holds its term and its scale. */
+ * Each slice of a row ends with a cache line that holds its term and its scale. */
 enum {
-    SLICE = 256,                      /* inputs */
     SLICE_STRIDE = SLICE / 2 + STRIP, /* floats from one row to the next */
-    I16_BLOCK_ROWS = 128,             /* that pass a slice of weights together */
+    SLICE_TERM = SLICE_STRIDE - 2,
+    SLICE_SCALE = SLICE_STRIDE - 1,
+    I16_BLOCK_ROWS = 128, /* that pass a slice of weights together */
 };
-
-static inline float *scale_at(Rows rows, int row) { return row_at(rows, row + 1) - 1; }
-static inline uint32_t *term_at(Rows rows, int row) { return (uint32_t *)scale_at(rows, row) - 1; }
 
 /* Rounds packed bfloat16 weights to int16 in place. An item is one panel.
  *
@@ -76,7 +74,7 @@ static inline uint32_t *term_at(Rows rows, int row) { return (uint32_t *)scale_a
 typedef struct {
     char *data;
     float *scales;   /* (outputs,) */
-    uint32_t *terms; /* (outputs,) */
+    uint32_t *terms; /* (panel, slice, PANEL) negated, for body/winograd.h */
     int panels, inputs;
 } RoundJob;
 

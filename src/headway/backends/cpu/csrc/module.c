@@ -298,7 +298,8 @@ static PyObject *round_to_int16(PyObject *module, PyObject *args) {
     require(spec.shape[2] % PANEL == 0, "data must hold whole groups of inputs");
     int outputs = job.panels * PANEL;
     job.scales = borrow(&buffers, scales, &(ArraySpec){"scales", 'f', 1, {outputs}, true});
-    job.terms = borrow(&buffers, terms, &(ArraySpec){"terms", 'I', 1, {outputs}, true});
+    Py_ssize_t count = (Py_ssize_t)outputs * ceil_div(job.inputs, SLICE);
+    job.terms = borrow(&buffers, terms, &(ArraySpec){"terms", 'I', 1, {count}, true});
     if (!PyErr_Occurred() && kernels->round_weights) {
         Py_BEGIN_ALLOW_THREADS;
         for (int panel = 0; panel < job.panels; panel++) kernels->round_weights(&job, panel, 0);
@@ -324,7 +325,8 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *type = module ? PyType_FromSpec(&transformer_type) : NULL;
     if (!type || PyModule_AddType(module, (PyTypeObject *)type) < 0 ||
         PyModule_AddIntMacro(module, STRIP) < 0 || PyModule_AddIntMacro(module, PANEL) < 0 ||
-        PyModule_AddIntMacro(module, GROUP) < 0 || PyModule_AddIntMacro(module, I16_LENGTH) < 0)
+        PyModule_AddIntMacro(module, GROUP) < 0 || PyModule_AddIntMacro(module, SLICE) < 0 ||
+        PyModule_AddIntMacro(module, I16_LENGTH) < 0)
         Py_CLEAR(module);
     Py_XDECREF(type);
     return module;

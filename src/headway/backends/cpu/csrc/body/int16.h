@@ -1,67 +1,77 @@
 /* Products in int16: the rounding of their inputs and weights, and their inner loop. matrix.h
- * defines the scales and the layouts. The sums are exact, so their order is free. */
+ * defines the scales and the layouts. A slice's sum is exact, so its order is free. */
 #pragma once
 
 #include "winograd.h"
 
 /* ---- Rounding ---- */
 
-/* What a row is multiplied by before it is rounded. */
-INLINE float i16_factor(const float *x, const Matrix *w) {
+/* Winograd's product adds an input to a weight, and that must fit in 16 bits. */
+enum {
+    I16_MAX_WEIGHT = BUILDS_WINOGRAD ? 1 << 13 : INT16_MAX - 1,
+    I16_MAX_INPUT = INT16_MAX - (BUILDS_WINOGRAD ? I16_MAX_WEIGHT : 1),
+};
+
+/* What a slice of a row is multiplied by before it is rounded. */
+INLINE float i16_factor(const float *x, int depth) {
     vec squares = splat(0), tops = splat(0);
-    for (int c = 0; c < w->inputs; c += LANES) {
+    for (int c = 0; c < depth; c += LANES) {
         vec v = load(x + c);
         squares = multiply_add(v, v, squares);
         tops = larger(tops, magnitude(v));
     }
-    float factor = I16_LENGTH * (1.0f / sqrtf(lane_sum(squares) + 1e-30f)), top = lane_max(tops);
-    return w->i16_terms && top * factor > I16_MAX_INPUT ? I16_MAX_INPUT / top : factor;
+    float factor = I16_INPUTS_LENGTH / sqrtf(tree_sum(squares) + 1e-30f), top = tree_max(tops);
+    return top * factor > I16_MAX_INPUT ? I16_MAX_INPUT / top : factor;
 }
 
-/* Adds x0 x1 of each two pairs of a slice, in the even lanes. It pads the slice with zeros. */
-INLINE vec add_terms(vec terms, half *slice, int depth) {
+/* Minus the sum of x0 x1 over each two pairs of a slice. It pads the slice with zeros. */
+INLINE uint32_t slice_term(half *slice, int depth) {
     typedef uint64_t quads __attribute__((vector_size(sizeof(vec))));
     store_i16(slice + depth, splat(0));
+    vec terms = splat(0); /* in the even lanes */
     for (int c = 0; c < depth; c += 2 * LANES)
         terms = dot_i16(load(slice + c), (vec)((quads)load(slice + c) >> 32), terms);
-    return terms;
+    uint32_t term = 0;
+    UNROLLED_FOR (int i = 0; i < LANES; i += 2) term -= ((uvec)terms)[i];
+    return term;
 }
 
 static void round_row(Rows out, int row, const float *x, const Matrix *w) {
-    float factor = i16_factor(x, w);
-    vec terms = splat(0);
     for (int first = 0; first < w->inputs; first += SLICE) {
-        half *q = (half *)(row_at(out, row) + first / SLICE * out.slice_stride);
+        float *slice = row_at(out, row) + first / SLICE * out.slice_stride;
         int depth = min(SLICE, w->inputs - first);
-        for (int c = 0; c < depth; c += LANES) store_i16(q + c, load(x + first + c) * factor);
-        if (uses_winograd(w)) terms = add_terms(terms, q, depth);
+        float factor = i16_factor(x + first, depth);
+        for (int c = 0; c < depth; c += LANES)
+            store_i16((half *)slice + c, load(x + first + c) * factor);
+        uint32_t term = uses_winograd(w) ? slice_term((half *)slice, depth) : 0;
+        memcpy(slice + SLICE_TERM, &term, sizeof term);
+        slice[SLICE_SCALE] = 1.0f / factor; /* integers cannot hold NaN, so this passes it on */
     }
-    *scale_at(out, row) = 1.0f / factor; /* integers cannot hold NaN, so this passes it on */
-    uint32_t term = 0;
-    UNROLLED_FOR (int i = 0; i < LANES; i += 2) term += ((uvec)terms)[i];
-    *term_at(out, row) = term;
 }
+
+INLINE size_t slice_bytes(void) { return SLICE / GROUP * pair_bytes(I16); } /* in one plane */
 
 /* The least power of two that brings each of LANES outputs within the limits of rounded weights.
  * `pairs` is their place in the first of a strip's planes. */
 INLINE vec rounded_scales(const char *pairs, size_t run, size_t plane) {
-    vec squares[GROUP / 2] = {0}, tops[GROUP / 2] = {0};
-    for (size_t at = 0; at < run; at += pair_bytes(BF16))
-        UNROLLED_FOR (size_t pair = 0; pair < GROUP / 2; pair++)
-            UNROLLED_FOR (int second = 0; second < 2; second++) {
-                vec w = weights_at(BF16, pairs + pair * plane + at, 0, second);
-                squares[pair] = multiply_add(w, w, squares[pair]);
-                tops[pair] = larger(tops[pair], magnitude(w));
+    vec tops = splat(0), longest = splat(0), flaws = splat(0);
+    for (size_t first = 0; first < run; first += slice_bytes()) {
+        vec squares[GROUP / 2] = {0}, sum = splat(0);
+        for (size_t at = first; at < run && at < first + slice_bytes(); at += pair_bytes(BF16))
+            UNROLLED_FOR (size_t pair = 0; pair < GROUP / 2; pair++) {
+                vec a = weights_at(BF16, pairs + pair * plane + at, 0, false);
+                vec b = weights_at(BF16, pairs + pair * plane + at, 0, true);
+                squares[pair] = multiply_add(a, a, multiply_add(b, b, squares[pair]));
+                tops = larger(tops, larger(magnitude(a), magnitude(b)));
             }
-    vec lengths = splat(0), least = splat(0x1p-60f); /* the squares of smaller weights vanish */
-    for (int pair = 0; pair < GROUP / 2; pair++) {
-        lengths += squares[pair];
-        least = larger(least, tops[pair] / (float)I16_MAX_WEIGHT);
+        for (int pair = 0; pair < GROUP / 2; pair++) sum += squares[pair];
+        longest = larger(longest, sum);
+        flaws += sum - sum; /* NaN, if a weight is not finite */
     }
-    for (int i = 0; i < LANES; i++) lengths[i] = sqrtf(lengths[i]);
-    least = larger(least, lengths / (float)I16_ROUNDED_LENGTH);
-    vec powers = (vec)(((uvec)least + 0x007fffff) & 0x7f800000);
-    return powers + (lengths - lengths); /* NaN, if a weight is not finite */
+    for (int i = 0; i < LANES; i++) longest[i] = sqrtf(longest[i]);
+    vec least = larger(tops / (float)I16_MAX_WEIGHT, longest / (float)I16_WEIGHTS_LENGTH);
+    least = larger(least, splat(0x1p-60f)); /* the squares of smaller weights vanish */
+    return (vec)(((uvec)least + 0x007fffff) & 0x7f800000) + flaws;
 }
 
 INLINE vec round_pairs(char *pairs, vec factors) {
@@ -79,13 +89,17 @@ static void round_weights(const void *argument, int panel, int thread) {
     for (int column = 0; column < PANEL; column += LANES) {
         char *pairs = job->data + column / STRIP * (GROUP / 2) * plane + panel * run +
                       column % STRIP * sizeof(uint32_t);
-        vec scales = rounded_scales(pairs, run, plane), factors = 1.0f / scales, terms = splat(0);
-        for (size_t at = 0; at < run; at += pair_bytes(BF16))
-            UNROLLED_FOR (size_t pair = 0; pair < GROUP / 2; pair += 2)
-                terms = dot_i16(round_pairs(pairs + pair * plane + at, factors),
-                                round_pairs(pairs + (pair + 1) * plane + at, factors), terms);
+        vec scales = rounded_scales(pairs, run, plane), factors = 1.0f / scales;
         store(job->scales + panel * PANEL + column, scales);
-        store(job->terms + panel * PANEL + column, terms);
+        uint32_t *to = job->terms + panel * ceil_div(job->inputs, SLICE) * PANEL + column;
+        for (size_t first = 0; first < run; first += slice_bytes(), to += PANEL) {
+            vec terms = splat(0);
+            for (size_t at = first; at < run && at < first + slice_bytes(); at += pair_bytes(BF16))
+                UNROLLED_FOR (size_t pair = 0; pair < GROUP / 2; pair += 2)
+                    terms = dot_i16(round_pairs(pairs + pair * plane + at, factors),
+                                    round_pairs(pairs + (pair + 1) * plane + at, factors), terms);
+            store(to, (vec) - (uvec)terms);
+        }
     }
 }
 
@@ -159,30 +173,46 @@ typedef struct {
     const float *x; /* rows of SLICE_STRIDE */
     size_t slice_stride;
     Strips w;
+    const uint32_t *terms; /* of the weights */
     int depth;
     bool fetches_all; /* whether the tile prefetches from every plane, or from one */
 } SliceTile;
 
+/* Starts a slice's sums from what its products will add too much. */
+INLINE void start_sums(Sums *sums, int rows, int strips, bool winograd, const float *x,
+                       const uint32_t *terms, size_t column) {
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
+            sums->v[r][j] = winograd && is_winograd_row(r)
+                                ? (vec)((uvec)load(terms + column + j * LANES) +
+                                        (uvec)splat_pair(x, r, SLICE_TERM))
+                                : splat(0);
+}
+
+/* Adds to `out` as floats, a slice at a time. */
 INLINE void add_slice_tile(int rows, bool winograd, bool fetches_all, float out[][PANEL],
                            const SliceTile *tile) {
     const int strips = tile_strips(rows);
     for (int first = 0; first < PANEL / STRIP; first += strips) {
         Strips w = tile->w;
         w.at[0] = tile->w.at[first];
-        Sums sums;
-        UNROLLED_FOR (int r = 0; r < rows; r++)
-            UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
-                sums.v[r][j] = load(&out[r][first * STRIP + j * LANES]);
-        /* One loop that always runs, or the compiler keeps some of AVX2's sums in memory. */
-        size_t k = 0;
-        do { /* only a lone tile, which fetches from every plane, goes past its first slice */
-            size_t at = fetches_all ? k / SLICE * tile->slice_stride + k % SLICE / 2 : k / 2;
-            add_i16_group(&sums, rows, strips, winograd, fetches_all, tile->x + at, &w);
-            k += GROUP;
-        } while (k < (size_t)tile->depth);
-        UNROLLED_FOR (int r = 0; r < rows; r++)
-            UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++)
-                store(&out[r][first * STRIP + j * LANES], sums.v[r][j]);
+        /* Only a lone tile, which fetches from every plane, goes past its first slice. */
+        for (int slice = 0; slice < (fetches_all ? ceil_div(tile->depth, SLICE) : 1); slice++) {
+            const float *x = tile->x + slice * tile->slice_stride;
+            size_t k = 0, depth = (size_t)min(SLICE, tile->depth - slice * SLICE);
+            Sums sums;
+            start_sums(&sums, rows, strips, winograd, x, tile->terms,
+                       (size_t)slice * PANEL + first * STRIP);
+            /* A loop that always runs, or the compiler keeps some of AVX2's sums in memory. */
+            do add_i16_group(&sums, rows, strips, winograd, fetches_all, x + k / 2, &w);
+            while ((k += GROUP) < depth);
+            UNROLLED_FOR (int r = 0; r < rows; r++)
+                UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++) {
+                    float *to = &out[r][first * STRIP + j * LANES];
+                    vec sum = __builtin_convertvector((ivec)sums.v[r][j], vec);
+                    store(to, multiply_add(sum, (vec)splat_pair(x, r, SLICE_SCALE), load(to)));
+                }
+        }
     }
 }
 
@@ -203,19 +233,7 @@ INLINE const float *slice_of_rows(const Matmul *job, int first, int rows, int k,
     const float *slice = job->x.data + k / SLICE * job->x.slice_stride;
     if (!is_gathered(job, rows)) return slice + (size_t)x_row(job, first) * SLICE_STRIDE;
     for (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int c = 0; c < SLICE / 2; c += LANES)
+        UNROLLED_FOR (int c = 0; c < SLICE_STRIDE; c += LANES)
             store(&gathered[r][c], load(slice + (size_t)x_row(job, first + r) * SLICE_STRIDE + c));
     return gathered[0];
-}
-
-/* Starts the sums of a tile's rows from what their products will add too much. */
-INLINE void start_sums(float out[][PANEL], const Matmul *job, int first, int rows, int panel) {
-    for (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int c = 0; c < PANEL; c += LANES) {
-            uvec excess = {0};
-            if (uses_winograd(job->w) && is_winograd_row(r))
-                excess = (uvec)load(job->w->i16_terms + panel * PANEL + c) +
-                         *term_at(job->x, x_row(job, first + r));
-            store(&out[r][c], (vec)-excess);
-        }
 }

@@ -20,17 +20,6 @@ typedef int8_t narrow_bvec __attribute__((vector_size(LANES)));
 /* Whether queries and weights are rounded to int16, for products that are sums of integers. */
 INLINE bool multiplies_integers(KVType type) { return ATTENDS_IN_I16 && type != KV_F16; }
 
-/* As lane_sum and lane_max, but quicker, and in another order. */
-INLINE float tree_sum(vec v) {
-    UNROLLED_FOR (int step = LANES / 2; step; step /= 2) v += swap_lanes(v, step);
-    return v[0];
-}
-
-INLINE float tree_max(vec v) {
-    UNROLLED_FOR (int step = LANES / 2; step; step /= 2) v = larger(v, swap_lanes(v, step));
-    return v[0];
-}
-
 /* The transform that a cache in int8 has. It leaves `x` alone for any other. */
 static void hadamard(float *x, int size, KVCache cache) {
     if (cache.type != KV_I8) return;

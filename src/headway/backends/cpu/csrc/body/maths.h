@@ -48,3 +48,14 @@ INLINE void put(Rows rows, int row, int column, vec v) {
 #endif
     store(row_at(rows, row) + column, v);
 }
+
+/* As lane_sum and lane_max, but quicker, and in another order. */
+INLINE float tree_sum(vec v) {
+    UNROLLED_FOR (int step = LANES / 2; step; step /= 2) v += swap_lanes(v, step);
+    return v[0];
+}
+
+INLINE float tree_max(vec v) {
+    UNROLLED_FOR (int step = LANES / 2; step; step /= 2) v = larger(v, swap_lanes(v, step));
+    return v[0];
+}

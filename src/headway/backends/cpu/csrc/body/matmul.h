@@ -28,11 +28,9 @@ __attribute__((noinline)) static void multiply(float out[][PANEL], const Matmul 
 }
 
 /* LANES columns of x W' + bias, starting at `column`, from their raw sums. */
-INLINE vec linear_output(const Matmul *job, int row, int column, const float *sums) {
+INLINE vec linear_output(const Matmul *job, int column, const float *sums) {
     vec y = load(sums);
-    if (DOTS_I16 && job->w->type == I16)
-        y = __builtin_convertvector((ivec)y, vec) * *scale_at(job->x, x_row(job, row)) *
-            load(job->w->i16_scales + column);
+    if (DOTS_I16 && job->w->type == I16) y *= load(job->w->i16_scales + column);
     return job->bias ? y + load(job->bias + column) : y;
 }
 
@@ -49,7 +47,7 @@ INLINE vec join(const Matmul *job, vec gate, vec up) {
 INLINE void write_row(const Matmul *job, int row, int panel, const float sums[PANEL]) {
     vec y[PANEL_VECS];
     UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-        y[j] = linear_output(job, row, panel * PANEL + j * LANES, sums + j * LANES);
+        y[j] = linear_output(job, panel * PANEL + j * LANES, sums + j * LANES);
     if (job->epilogue == GATE) {
         UNROLLED_FOR (int j = 0; j < STRIP_VECS; j++)
             put(job->out, row, panel * STRIP + j * LANES, join(job, y[j], y[STRIP_VECS + j]));
@@ -141,22 +139,26 @@ static void i16_block(const Matmul *job, int panel, int first, int end) {
     /* A lone tile reads each weight once, so it need not stop between slices. */
     int step = tiles == 1 && !is_gathered(job, end - first) ? inputs : SLICE;
 
-    for (int c = (panel + 1) * PANEL; c < (panel + 2) * PANEL; c += STRIP) { /* the next panel's */
-        __builtin_prefetch(job->w->i16_scales + c);
-        if (uses_winograd(job->w)) __builtin_prefetch(job->w->i16_terms + c);
-    }
+    int slices = ceil_div(inputs, SLICE);
+    for (int c = 0; c < PANEL; c += STRIP) /* the next panel's */
+        __builtin_prefetch(job->w->i16_scales + (panel + 1) * PANEL + c);
     _Alignas(64) float sums[I16_BLOCK_ROWS][PANEL], gathered[TILE_ROWS][SLICE_STRIDE];
     for (int k = 0; k < inputs; k += step) {
         tile.depth = min(step, inputs - k);
         tile.w.at[0] = job->w->data + panel * run + k / GROUP * pair;
         tile.w.at[1] = tile.w.at[0] + plane * (GROUP / 2);
+        if (uses_winograd(job->w) && end - first > 1) {
+            tile.terms = job->w->i16_terms + (panel * slices + k / SLICE) * PANEL;
+            for (int c = 0; c < ceil_div(tile.depth, SLICE) * PANEL; c += STRIP)
+                __builtin_prefetch(tile.terms + slices * PANEL + c);
+        }
         bool is_last = k + step >= inputs;
         for (int t = 0, row = first; t < tiles; t++) {
             int rows = fewest + (t < fuller_tiles);
             share_prefetching(&tile, t, tiles);
             tile.x = slice_of_rows(job, row, rows, k, gathered);
             float (*own)[PANEL] = &sums[row - first];
-            if (k == 0) start_sums(own, job, row, rows, panel);
+            if (k == 0) memset(own, 0, rows * sizeof *own);
             if (is_last) prefetch_outputs(job, row, rows, panel);
             add_slice(own, job->w, rows, &tile);
             for (int r = 0; is_last && r < rows; r++) write_row(job, row + r, panel, own[r]);

@@ -11,6 +11,8 @@
 #pragma once
 
 #if defined(USES_WINOGRAD)
+enum { BUILDS_WINOGRAD = true };
+
 /* An input must leave room in its byte for a quantised weight, so against Q4_K it is rounded to 120
  * levels each way, not 127. That is still finer than llama.cpp's rounding for Q4_K, but would not
  * be for Q4_0. Wider weights would leave too few levels.
@@ -22,6 +24,8 @@ INLINE bool rounds_for_winograd(const Matrix *w) {
 
 INLINE bool uses_winograd(const Matrix *w) { return USES_WINOGRAD && rounds_for_winograd(w); }
 #else
+enum { BUILDS_WINOGRAD = false };
+
 INLINE bool rounds_for_winograd(const Matrix *w) { return false; }
 INLINE bool uses_winograd(const Matrix *w) { return false; }
 #endif
