@@ -1,5 +1,7 @@
 """Bfloat16 weights that were rounded to int16, on values that strain sums of 16 and of 32 bits."""
 
+import zlib
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -21,9 +23,9 @@ def hard_rows(count):
     return rows
 
 
-def multiplier(variant, weights, threads=1):
+def multiplier(variant, weights, threads=1, dtype=BF16_AS_INT16):
     """Multiplies rows by `weights`, as a model's head, after an RMS norm."""
-    packed = Packer(variant).matrix(INPUTS, weights, dtype=BF16_AS_INT16)
+    packed = Packer(variant).matrix(INPUTS, weights, dtype=dtype)
     if packed.dtype != "int16":
         pytest.skip("this build keeps bfloat16 weights")
     branch = NETWORK | {"kind": "dense", "before": None, "after": None, "after_sum": None}
@@ -68,6 +70,13 @@ def test_a_huge_input_coarsens_only_its_own_slice(variant):
     x, w = rms_normed(rows, 1e-5)[:, _kernels.SLICE :], np.float64(weights[1, _kernels.SLICE :])
     errors = np.abs(multiplier(variant, weights)(rows)[:, 1] - x @ w)
     assert np.all(errors < 2e-5 * np.linalg.norm(x, axis=1) * np.linalg.norm(w))
+
+
+@pytest.mark.parametrize("variant", [x for x in _kernels.variants() if x.startswith("AVX2")])
+def test_an_encoders_products_have_the_bits_of_the_vectors_that_users_stored(variant):
+    weights, rows = np.split(np.random.RandomState(0).randint(-99, 99, (84, INPUTS)), [64])
+    products = multiplier(variant, weights, dtype="int16")(rows)
+    assert zlib.crc32(products.tobytes()) == 3487921296
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -151,7 +151,7 @@ class Packer:
         _, panels, run = packed.data.shape
         slices = math.ceil(run * PLANES // PANEL / SLICE)
         scales = np.empty(panels * PANEL, np.float32)
-        terms = self._allocate((panels * slices * PANEL,), np.uint32)
+        terms = np.empty(panels * slices * PANEL, np.uint32)
         if not round_to_int16(self._variant, packed.data, scales, terms):
             return packed
         return PackedMatrix("int16", packed.data, scales, terms=terms)

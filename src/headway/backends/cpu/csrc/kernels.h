@@ -2,8 +2,8 @@
  *
  * The kernels are batch-invariant: every sum runs in one order whatever the number of rows, the
  * tiling or the threads. Sums are float32. The AVX-512 BF16 build also rounds the inputs of a
- * matmul with bfloat16 weights to bfloat16. With int16 weights the inputs are int16 too, and the
- * sums are exact. With quantised weights the inputs are blocks of 8-bit values.
+ * matmul with bfloat16 weights to bfloat16. With int16 weights the inputs are int16 too, and a
+ * slice's sum is exact. With quantised weights the inputs are blocks of 8-bit values.
  */
 #pragma once
 

@@ -47,14 +47,14 @@ typedef struct {
     const float *bias; /* (weight.outputs,), or NULL */
 } Linear;
 
-/* Int16 products are summed by slices of the inputs. A slice of a row, or of an output's weights,
+/* A decoder's int16 products are summed by slices. A slice of a row, or of an output's weights,
  * is limited in Euclidean length. So by the Cauchy-Schwarz inequality its sum fits in 32 bits,
  * and a typical value still has as many digits as in float16, however wide the matrix is. */
 enum {
     SLICE = 256, /* inputs */
     I16_INPUTS_LENGTH = 53600,
     I16_WEIGHTS_LENGTH = 40000, /* the lesser, since bfloat16 weights have few digits */
-    I16_LENGTH = INT16_MAX,     /* of an encoder's whole row of weights, and in attention */
+    I16_LENGTH = INT16_MAX,     /* of an encoder's whole rows, and in attention */
 };
 _Static_assert((I16_INPUTS_LENGTH + 8LL) * (I16_WEIGHTS_LENGTH + 8) < INT32_MAX,
                "rounding adds up to 8 to the length of a slice");

@@ -12,8 +12,19 @@ enum {
     I16_MAX_INPUT = INT16_MAX - (BUILDS_WINOGRAD ? I16_MAX_WEIGHT : 1),
 };
 
+/* An encoder's row has one scale and one sum for all its slices, since users store its outputs and
+ * their bits must not change. */
+INLINE bool has_one_scale(const Matrix *w) { return !w->i16_terms; }
+
+INLINE float row_factor(const float *x, int inputs) {
+    vec squares = splat(0);
+    for (int c = 0; c < inputs; c += LANES)
+        squares = multiply_add(load(x + c), load(x + c), squares);
+    return I16_LENGTH * (1.0f / sqrtf(lane_sum(squares) + 1e-30f));
+}
+
 /* What a slice of a row is multiplied by before it is rounded. */
-INLINE float i16_factor(const float *x, int depth) {
+INLINE float slice_factor(const float *x, int depth) {
     vec squares = splat(0), tops = splat(0);
     for (int c = 0; c < depth; c += LANES) {
         vec v = load(x + c);
@@ -37,10 +48,11 @@ INLINE uint32_t slice_term(half *slice, int depth) {
 }
 
 static void round_row(Rows out, int row, const float *x, const Matrix *w) {
+    float factor = has_one_scale(w) ? row_factor(x, w->inputs) : 0;
     for (int first = 0; first < w->inputs; first += SLICE) {
         float *slice = row_at(out, row) + first / SLICE * out.slice_stride;
         int depth = min(SLICE, w->inputs - first);
-        float factor = i16_factor(x + first, depth);
+        if (!has_one_scale(w)) factor = slice_factor(x + first, depth);
         for (int c = 0; c < depth; c += LANES)
             store_i16((half *)slice + c, load(x + first + c) * factor);
         uint32_t term = uses_winograd(w) ? slice_term((half *)slice, depth) : 0;
@@ -98,7 +110,7 @@ static void round_weights(const void *argument, int panel, int thread) {
                 UNROLLED_FOR (size_t pair = 0; pair < GROUP / 2; pair += 2)
                     terms = dot_i16(round_pairs(pairs + pair * plane + at, factors),
                                     round_pairs(pairs + (pair + 1) * plane + at, factors), terms);
-            store(to, (vec) - (uvec)terms);
+            if (BUILDS_WINOGRAD) store(to, (vec)(0 - (uvec)terms));
         }
     }
 }
@@ -189,15 +201,30 @@ INLINE void start_sums(Sums *sums, int rows, int strips, bool winograd, const fl
                                 : splat(0);
 }
 
-/* Adds to `out` as floats, a slice at a time. */
-INLINE void add_slice_tile(int rows, bool winograd, bool fetches_all, float out[][PANEL],
-                           const SliceTile *tile) {
+/* A lone tile reads each weight once, so it need not stop between slices. AVX2's taller tiles do
+ * stop, since they have no register to spare for that loop. */
+INLINE bool takes_all_slices(int rows) { return LANES > 8 || 2 * rows <= TILE_ROWS; }
+
+/* Adds a slice's sums to `out`: as they are if a row has one scale, and otherwise as floats. */
+INLINE void add_sums(float out[][PANEL], int column, const Sums *sums, int rows, int strips,
+                     bool one_scale, const float *x) {
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++) {
+            float *to = &out[r][column + j * LANES];
+            vec sum = sums->v[r][j], scale = (vec)splat_pair(x, r, SLICE_SCALE);
+            store(to, one_scale ? (vec)((uvec)load(to) + (uvec)sum)
+                                : multiply_add(to_floats((uvec)sum), scale, load(to)));
+        }
+}
+
+INLINE void add_slice_tile(int rows, bool winograd, bool one_scale, bool fetches_all,
+                           float out[][PANEL], const SliceTile *tile) {
     const int strips = tile_strips(rows);
     for (int first = 0; first < PANEL / STRIP; first += strips) {
         Strips w = tile->w;
         w.at[0] = tile->w.at[first];
-        /* Only a lone tile, which fetches from every plane, goes past its first slice. */
-        for (int slice = 0; slice < (fetches_all ? ceil_div(tile->depth, SLICE) : 1); slice++) {
+        int slices = fetches_all && takes_all_slices(rows) ? ceil_div(tile->depth, SLICE) : 1;
+        for (int slice = 0; slice < slices; slice++) {
             const float *x = tile->x + slice * tile->slice_stride;
             size_t k = 0, depth = (size_t)min(SLICE, tile->depth - slice * SLICE);
             Sums sums;
@@ -206,12 +233,7 @@ INLINE void add_slice_tile(int rows, bool winograd, bool fetches_all, float out[
             /* A loop that always runs, or the compiler keeps some of AVX2's sums in memory. */
             do add_i16_group(&sums, rows, strips, winograd, fetches_all, x + k / 2, &w);
             while ((k += GROUP) < depth);
-            UNROLLED_FOR (int r = 0; r < rows; r++)
-                UNROLLED_FOR (int j = 0; j < strips * STRIP_VECS; j++) {
-                    float *to = &out[r][first * STRIP + j * LANES];
-                    vec sum = __builtin_convertvector((ivec)sums.v[r][j], vec);
-                    store(to, multiply_add(sum, (vec)splat_pair(x, r, SLICE_SCALE), load(to)));
-                }
+            add_sums(out, first * STRIP, &sums, rows, strips, one_scale, x);
         }
     }
 }
@@ -219,10 +241,13 @@ INLINE void add_slice_tile(int rows, bool winograd, bool fetches_all, float out[
 /* Out of line, so that nothing else competes with the inner loops for registers. */
 __attribute__((noinline)) static void add_slice(float out[][PANEL], const Matrix *w, int rows,
                                                 const SliceTile *tile) {
-    UNROLLED_FOR (int winograd = 0; winograd < 2; winograd++)
-        UNROLLED_FOR (int all = 0; all < 2; all++)
-            if (winograd == uses_winograd(w) && all == tile->fetches_all)
-                WITH_CONSTANT_ROWS(rows, add_slice_tile, winograd, all, out, tile);
+    UNROLLED_FOR (int all = 0; all < 2; all++) {
+        if (all != tile->fetches_all) continue;
+        if (has_one_scale(w)) WITH_CONSTANT_ROWS(rows, add_slice_tile, false, true, all, out, tile);
+        else if (uses_winograd(w))
+            WITH_CONSTANT_ROWS(rows, add_slice_tile, true, false, all, out, tile);
+        else WITH_CONSTANT_ROWS(rows, add_slice_tile, false, false, all, out, tile);
+    }
 }
 
 INLINE bool is_gathered(const Matmul *job, int rows) { return job->x_rows && rows > 1; }

@@ -28,9 +28,15 @@ __attribute__((noinline)) static void multiply(float out[][PANEL], const Matmul 
 }
 
 /* LANES columns of x W' + bias, starting at `column`, from their raw sums. */
-INLINE vec linear_output(const Matmul *job, int column, const float *sums) {
+INLINE vec linear_output(const Matmul *job, int row, int column, const float *sums) {
     vec y = load(sums);
-    if (DOTS_I16 && job->w->type == I16) y *= load(job->w->i16_scales + column);
+#if DOTS_I16
+    if (job->w->type == I16) {
+        if (has_one_scale(job->w))
+            y = to_floats((uvec)y) * row_at(job->x, x_row(job, row))[SLICE_SCALE];
+        y *= load(job->w->i16_scales + column);
+    }
+#endif
     return job->bias ? y + load(job->bias + column) : y;
 }
 
@@ -47,7 +53,7 @@ INLINE vec join(const Matmul *job, vec gate, vec up) {
 INLINE void write_row(const Matmul *job, int row, int panel, const float sums[PANEL]) {
     vec y[PANEL_VECS];
     UNROLLED_FOR (int j = 0; j < PANEL_VECS; j++)
-        y[j] = linear_output(job, panel * PANEL + j * LANES, sums + j * LANES);
+        y[j] = linear_output(job, row, panel * PANEL + j * LANES, sums + j * LANES);
     if (job->epilogue == GATE) {
         UNROLLED_FOR (int j = 0; j < STRIP_VECS; j++)
             put(job->out, row, panel * STRIP + j * LANES, join(job, y[j], y[STRIP_VECS + j]));
@@ -136,8 +142,8 @@ static void i16_block(const Matmul *job, int panel, int first, int end) {
     size_t pair = pair_bytes(I16), run = inputs / GROUP * pair,
            plane = job->w->outputs / PANEL * run;
     SliceTile tile = {.slice_stride = job->x.slice_stride, .w.pair_stride = plane};
-    /* A lone tile reads each weight once, so it need not stop between slices. */
-    int step = tiles == 1 && !is_gathered(job, end - first) ? inputs : SLICE;
+    bool is_lone = tiles == 1 && !is_gathered(job, end - first);
+    int step = is_lone && takes_all_slices(end - first) ? inputs : SLICE;
 
     int slices = ceil_div(inputs, SLICE);
     for (int c = 0; c < PANEL; c += STRIP) /* the next panel's */
