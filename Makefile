@@ -7,8 +7,8 @@ ARM := build/arm
 PROGRAMS := tests/clients/programs
 KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test test-clients test-programs test-arm test-neoverse-n1 test-cortex-a53 lint sanitize \
-	soak bench bench-tasks bench-encoders bench-fan-out \
+.PHONY: serve test test-clients test-programs test-plain-ray test-arm test-neoverse-n1 test-cortex-a53 \
+	lint sanitize soak bench bench-tasks bench-encoders bench-fan-out \
 	bench-stages bench-accuracy bench-scaling bench-agents bench-schemas \
 	bench-jobs bench-upstream bench-watching clean
 
@@ -17,6 +17,9 @@ serve: $(VENV)/installed
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+
+test-plain-ray: $(VENV)/ray-serve
+	$(BIN)/python -m tests.ray_api $(ARGS)
 
 test-clients: test-programs $(CLIENTS)/installed $(VENV)/installed
 	$(CLIENTS)/bin/pytest --confcutdir=tests/clients --ignore=$(PROGRAMS) tests/clients $(ARGS)
@@ -75,8 +78,7 @@ bench-tasks: $(VENV)/development $(VENV)/installed
 bench-encoders: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.encoders $(ARGS)
 
-bench-fan-out: $(VENV)/development $(VENV)/installed
-	$(BIN)/pip install --quiet --constraint requirements-dev.txt "ray[serve]"
+bench-fan-out: $(VENV)/ray-serve
 	$(BIN)/python -m benchmarks.fan_out $(ARGS)
 
 bench-stages: $(VENV)/development $(VENV)/installed
@@ -115,6 +117,10 @@ $(VENV)/installed: pyproject.toml setup.py $(KERNELS) | $(BIN)/python
 
 $(VENV)/development: requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/ray-serve: $(VENV)/development $(VENV)/installed
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt "ray[serve]"
 	touch $@
 
 $(ARM)/system/installed: tests/install_arm.sh requirements-dev.txt | $(BIN)/python

@@ -25,6 +25,10 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--plain-ray", action="store_true", help="set by `python -m tests.ray_api`")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def data_home(tmp_path_factory: pytest.TempPathFactory):
     """No test may touch the user's own batch jobs."""

@@ -56,6 +56,6 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> object:
-    if name == "testing":  # few programs need what it imports
-        return import_module("headway.testing")
+    if name in ("actor", "dag", "job_config", "testing"):  # few programs need what they import
+        return import_module(f"headway.{name}")
     raise AttributeError(f"module 'headway' has no attribute {name!r}")

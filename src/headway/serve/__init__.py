@@ -27,5 +27,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    advice = "; open a port with serve.run(app, port=8000)" if name == "start" else ""
-    raise AttributeError(f"headway.serve has no {name}{advice}")
+    import pkgutil
+    from importlib import import_module
+
+    modules = [each.name for each in pkgutil.iter_modules(__path__)]
+    if name in modules:
+        return import_module(f"{__name__}.{name}")
+    for module in modules:
+        if module.startswith("_") and hasattr(found := import_module(f"{__name__}.{module}"), name):
+            return getattr(found, name)
+    raise AttributeError(f"headway.serve has no {name}")
