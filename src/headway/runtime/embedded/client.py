@@ -3,20 +3,19 @@
 import shutil
 import socket
 import sys
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from headway.exceptions import InvalidRequest, ObjectStoreFullError, RaySystemError
+from headway.exceptions import InvalidRequest
 from headway.runtime.backend import ActorInfo, ActorInterface, Arguments, RemoteCode, Returns
 from headway.runtime.cluster import LOOPBACK, ClusterReport, NodeStatus, Usage, resized, usage_of
 from headway.runtime.core.client import CallerHandlers, CoreClient, name_taken
 from headway.runtime.core.driver_config import DriverConfigWatcher, current_config
-from headway.runtime.core.objects import Ref, restore
+from headway.runtime.core.objects import Ref
+from headway.runtime.embedded.object_store import SharedMemoryStore
 from headway.runtime.embedded.transport import SocketTransport
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ProgramOptions, TaskOptions
@@ -28,16 +27,11 @@ from headway.runtime.placement import (
     group_name_taken,
 )
 from headway.runtime.refs import ObjectRef
-from headway.runtime.rpc import protocols, serialization
+from headway.runtime.rpc import protocols
 from headway.runtime.rpc.links import Accept, Handlers
 from headway.runtime.rpc.messages import ActorSpec, DriverConfig, TaskSpec, pack_urgency
-from headway.runtime.rpc.serialization import Parts, Value
-from headway.runtime.session import current_backend
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.urgency import Urgency, current_urgency
-
-LARGEST_MESSAGE = 16 << 20
-"""The most bytes of a value that goes through a socket because it cannot be stored."""
 
 
 class EmbeddedClient(CoreClient):
@@ -203,43 +197,6 @@ def env_vars(runtime_env: Mapping[str, Any] | None) -> dict[str, str]:
 
 def _with_variables(config: DriverConfig, variables: dict[str, str]) -> DriverConfig:
     return config._replace(environment=config.environment | variables)
-
-
-class SharedMemoryStore:
-    """Implements `ObjectStore`, with a file in the runtime's folder for each large value."""
-
-    def __init__(self, address: str, peer_id: int) -> None:
-        self._address = address
-        self._paths = map(f"{Path(address).parent}/{peer_id:x}-".__add__, map(str, count()))
-
-    def wrap(self, parts: Parts, refs: list[Ref], *, is_result: bool, is_message: bool) -> Value:
-        ids = tuple(ref.id for ref in refs)
-        if is_message:  # its sender is an event loop, which must not sleep
-            try:
-                return serialization.wrap(parts, ids, next(self._paths))
-            except (ObjectStoreFullError, RaySystemError):
-                if sum(len(view) for view, _ in parts) > LARGEST_MESSAGE:
-                    raise
-                return serialization.wrap(parts, ids, None)
-        for seconds in (0.01, 0.1, 0.4):  # refs that were just dropped may be about to make room
-            with suppress(ObjectStoreFullError):
-                return serialization.wrap(parts, ids, next(self._paths))
-            with current_backend().loop:
-                pass  # releasing the lock sends the coordinator those refs
-            time.sleep(seconds)
-        return serialization.wrap(parts, ids, next(self._paths))
-
-    def reduce_out_of_band(self, ref: Ref) -> tuple[Any, ...]:
-        client = cast(EmbeddedClient, current_backend())
-        with client.loop:
-            client.objects.share(ref)
-            client.coordinator.pin_objects([ref.id])
-        return _restore_out_of_band, (ref.id, self._address)
-
-
-def _restore_out_of_band(id: int, address: str) -> Ref:
-    current_backend(address)  # a process that has no runtime joins the ref's
-    return restore(id)
 
 
 @dataclass
