@@ -66,7 +66,8 @@ _CHECKER = OptionChecker(
         "a dict of names, other than CPU and GPU, to amounts",
     ),
     num_returns=Rule(
-        lambda n: n == "streaming" or _AT_LEAST_ONE.accepts(n), '1 or more, or "streaming"'
+        lambda n: n in ("streaming", "dynamic") or (type(n) is int and n >= 0),
+        '0 or more, "streaming" or "dynamic"',
     ),
     max_retries=_LIMIT,
     max_restarts=_LIMIT,
@@ -201,7 +202,7 @@ class ResourceOptions(SubmitOptions):
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions(ResourceOptions):
     num_cpus: float = 1
-    num_returns: int | Literal["streaming"] = 1
+    num_returns: int | Literal["streaming", "dynamic"] = 1
     max_retries: int = 3
     retry_exceptions: bool | list[type[BaseException]] = False
     max_calls: int | None = None
@@ -233,7 +234,7 @@ class ActorOptions(ResourceOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions(SubmitOptions):
-    num_returns: int | Literal["streaming"] = 1
+    num_returns: int | Literal["streaming", "dynamic"] = 1
     max_task_retries: int = 0
     prefix_hashes: PrefixHashes = field(default=(), repr=False)
     """Internal: the call's routing key, for a router that prefers the replica with its prefix."""
