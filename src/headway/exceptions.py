@@ -75,10 +75,30 @@ class RayTaskError(RayError):
     """
 
     cause: BaseException | None = None
+    function_name = ""
+    traceback_str = ""
+    pid = 0
+    """Of the process in which the code raised."""
+
+    def as_instanceof_cause(self) -> "RayTaskError":
+        """This error, since it has its cause's type already wherever that is possible."""
+        return self
+
+
+class UnserializableException(RayError):
+    """The `cause` of a `RayTaskError` whose own class cannot be loaded in this process."""
 
 
 class RayActorError(RayError):
     """A call was lost with its actor."""
+
+    actor_init_failed = False
+    """Whether the actor's constructor raised."""
+    preempted = False
+
+    @property
+    def error_msg(self) -> str:
+        return str(self)
 
 
 class ActorDiedError(RayActorError):
@@ -89,8 +109,28 @@ class ActorUnavailableError(RayActorError):
     """The actor died during the call and has been restarted. The call may or may not have run."""
 
 
+class AsyncioActorExit(RayError):
+    """Ends an async actor from inside."""
+
+
+class ActorAlreadyExistsError(InvalidRequest, RayError):
+    """A living actor has the name already."""
+
+
+class PendingCallsLimitExceeded(RayError):
+    """A handle has `max_pending_calls` calls that have not ended."""
+
+
 class WorkerCrashedError(RayError):
     """A task's process died, and its retries ran out."""
+
+
+class NodeDiedError(RayError):
+    """The node that ran the work died."""
+
+
+class LocalRayletDiedError(RayError):
+    """Ray's own process on the work's node died."""
 
 
 class TaskCancelledError(RayError):
@@ -104,9 +144,29 @@ class TimeLimitExceeded(RayError, TimeoutError):
 class TaskUnschedulableError(RayError):
     """The work asks for resources that no node has."""
 
+    @property
+    def error_message(self) -> str:
+        return str(self)
+
+
+class ActorUnschedulableError(TaskUnschedulableError, ActorDiedError):
+    """An actor asks for resources that no node has, or for a node that is gone."""
+
+
+class RuntimeEnvSetupError(RayError):
+    """The work's `runtime_env` could not be set up."""
+
+    @property
+    def error_message(self) -> str:
+        return str(self)
+
 
 class TaskPlacementGroupRemoved(RayError):
     """The placement group that the work was in, or was waiting for, has been removed."""
+
+
+class ActorPlacementGroupRemoved(ActorDiedError):
+    """The placement group that the actor was in, or was waiting for, has been removed."""
 
 
 class GetTimeoutError(RayError, TimeoutError):
@@ -121,8 +181,20 @@ class OwnerDiedError(ObjectLostError):
     """The process that made an actor call died before it had the result."""
 
 
+class ObjectFetchTimedOutError(ObjectLostError):
+    """A value did not arrive from its node in time."""
+
+
+class ObjectReconstructionFailedError(ObjectLostError):
+    """A value was lost with its node, and its task could not be run again."""
+
+
 class ObjectStoreFullError(RayError, OutOfMemoryError):
-    """Shared memory has no room for a value."""
+    """The object store has no room for a value."""
+
+
+class OutOfDiskError(ObjectStoreFullError):
+    """Neither the object store nor the disk to which it spills has room for a value."""
 
 
 class RaySystemError(RayError):
@@ -137,5 +209,5 @@ class DeploymentUnavailableError(HeadwayError):
     """The deployment is not running, or its replicas keep failing to start."""
 
 
-class DeploymentFailedError(HeadwayError):
+class DeploymentFailedError(HeadwayError, RuntimeError):
     """An app could not start. The text has the traceback of the code at fault."""

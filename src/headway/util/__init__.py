@@ -1,4 +1,7 @@
-"""What Ray has under `ray.util`: placement groups."""
+"""What Ray has under `ray.util`. A module that few programs need is imported on first use."""
+
+from importlib import import_module
+from importlib.util import find_spec
 
 from headway.util import scheduling_strategies
 from headway.util.placement_group import (
@@ -15,3 +18,9 @@ __all__ = [
     "remove_placement_group",
     "scheduling_strategies",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name.isidentifier() and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
