@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import EllipsisType
@@ -16,11 +16,27 @@ from headway.deployments.control.system_actors import (
     find_actor,
     shared_actor,
 )
+from headway.deployments.http_options import HTTPOptions
 from headway.exceptions import InvalidRequest
 from headway.runtime.session import current_backend, is_initialized
 from headway.validation.values import int_rule
 
 _GATEWAY = "gateway"
+
+
+def start(
+    proxy_location: str | None = None,
+    http_options: HTTPOptions | Mapping[str, Any] | None = None,
+) -> None:
+    """Opens the port where all apps answer HTTP, by default 8000 on 127.0.0.1.
+
+    It does nothing if a port is already open, whether by `start` or by `run`.
+    """
+    options = HTTPOptions._parse(http_options, proxy_location)
+    apps.ensure_controller()
+    if options and options.host and not find_actor(_GATEWAY):
+        _open_port(options.host, options.port)
+        _sync_servers()
 
 
 def run(
@@ -64,14 +80,7 @@ def run(
         raise InvalidRequest("keys must be the path of a TOML file", "keys")
     if port is not None:
         int_rule("from 1 to 65535", 1, 65535).check("port", port)
-        from headway.server.gateway import Gateway
-        from headway.server.keys import ApiKeys
-        from headway.server.sites import AllowedSites
-
-        accepted = ApiKeys(api_key, None if keys is None else Path(keys)) if has_keys else None
-        sites = AllowedSites.parse(allowed_origins, allowed_hosts)
-        gateway = shared_actor(Gateway, _GATEWAY, "here")
-        apps.result(call_control(gateway, Gateway.open, host, port, accepted, sites))
+        _open_port(host, port, api_key, keys, allowed_origins, allowed_hosts)
     handle, change = apps.begin_deploy(target, name, route_prefix)
     apps.finish(change)
     _sync_servers()
@@ -100,6 +109,25 @@ def shutdown() -> None:
     if controller := find_actor(CONTROLLER):
         apps.finish(call_control(controller, ControllerProtocol.delete_all))
         apps.result(call_control(controller, ControllerProtocol.wait_for_servers))
+
+
+def _open_port(
+    host: str,
+    port: int,
+    api_key: str | None = None,
+    keys: str | Path | None = None,
+    allowed_origins: Sequence[str] | None = None,
+    allowed_hosts: Sequence[str] | None = None,
+) -> None:
+    from headway.server.gateway import Gateway
+    from headway.server.keys import ApiKeys
+    from headway.server.sites import AllowedSites
+
+    has_keys = api_key is not None or keys is not None
+    accepted = ApiKeys(api_key, None if keys is None else Path(keys)) if has_keys else None
+    sites = AllowedSites.parse(allowed_origins, allowed_hosts)
+    gateway = shared_actor(Gateway, _GATEWAY, "here")
+    apps.result(call_control(gateway, Gateway.open, host, port, accepted, sites))
 
 
 def _sync_servers() -> None:

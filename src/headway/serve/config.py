@@ -1,5 +1,6 @@
-"""`autoscaling_config` takes this, or a dict of its fields."""
+"""The classes that options may be given as. A dict of their fields does as well."""
 
+from headway.deployments.http_options import HTTPOptions, ProxyLocation
 from headway.scheduling.routing.scaling import AutoscalingConfig
 
-__all__ = ["AutoscalingConfig"]
+__all__ = ["AutoscalingConfig", "HTTPOptions", "ProxyLocation"]
