@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
+from headway.deployments.logging_config import LoggingConfig
 from headway.exceptions import InvalidRequest
 from headway.runtime.options import ActorOptions
-from headway.scheduling.routing.scaling import AutoscalingConfig
+from headway.scheduling.routing.scaling import AggregationFunction, AutoscalingConfig
 from headway.urgency import Priority, parse_priority
 from headway.validation.values import (
     SECONDS,
@@ -19,9 +20,17 @@ from headway.validation.values import (
 )
 
 MAX_REPLICAS = 1000
+MAX_ONGOING_REQUESTS = 5
 _ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "runtime_env")
-_NO_EFFECT = {"graceful_shutdown_wait_loop_s", "logging_config", "metrics_interval_s"}
+_NO_EFFECT = {"graceful_shutdown_wait_loop_s", "max_surge_percent", "rolling_update_percentage"}
 """Ray Serve's options that change no result."""
+_CLEARED_BY_NONE = {
+    "autoscaling_config",
+    "logging_config",
+    "max_replicas_per_node",
+    "ray_actor_options",
+    "user_config",
+}
 
 
 def _count(low: int, high: int = 10**9) -> Rule:
@@ -47,6 +56,7 @@ _CHECKER = OptionChecker(
     health_check_period_s=_POSITIVE,
     health_check_timeout_s=_POSITIVE,
     graceful_shutdown_timeout_s=SECONDS,
+    max_constructor_retry_count=_count(1),
     min_replicas=_count(0, MAX_REPLICAS),
     max_replicas=_count(1, MAX_REPLICAS),
     initial_replicas=_count(0, MAX_REPLICAS),
@@ -55,6 +65,15 @@ _CHECKER = OptionChecker(
     downscale_delay_s=SECONDS,
     downscale_to_zero_delay_s=SECONDS,
     look_back_period_s=_POSITIVE,
+    aggregation_function=Rule(
+        lambda name: name in tuple(AggregationFunction), '"mean", "max" or "min"'
+    ),
+    upscaling_factor=_POSITIVE,
+    downscaling_factor=_POSITIVE,
+    upscale_smoothing_factor=_POSITIVE,
+    downscale_smoothing_factor=_POSITIVE,
+    smoothing_factor=_POSITIVE,
+    metrics_interval_s=_POSITIVE,
 )
 check_option = _CHECKER.check
 
@@ -73,13 +92,19 @@ class DeploymentOptions:
     health_check_period_s: float = 10
     health_check_timeout_s: float = 30
     graceful_shutdown_timeout_s: float = 20
+    max_constructor_retry_count: int = 20
+    """How many starts may fail before `serve.run` does, if fewer than three for each replica."""
+    logging_config: LoggingConfig | None = None
     priority: Priority | None = None
     """The default priority of the deployment's HTTP requests."""
     route_prefix: str | None = None
     device: str | None = None
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
-        """None leaves an option as it is. Raises `InvalidRequest`."""
+        """None clears an option that may be absent, and leaves any other as it is.
+
+        Raises `InvalidRequest`.
+        """
         changes = dict(changes)
         scaling = changes.get("autoscaling_config")
         if changes.get("num_replicas") == "auto":
@@ -94,7 +119,10 @@ class DeploymentOptions:
             given["autoscaling_config"] = None if scaling is None else _autoscaling(scaling)
         if "priority" in given:
             parse_priority(given["priority"])
-        options = replace(self, **given)
+        if "logging_config" in given:
+            given["logging_config"] = LoggingConfig._parse(given["logging_config"])
+        cleared = {name: getattr(type(self)(), name) for name in _CLEARED_BY_NONE & changes.keys()}
+        options = replace(self, **cleared | given)
         options.actor_options()  # checks `ray_actor_options`
         return options
 
@@ -104,7 +132,7 @@ class DeploymentOptions:
     @property
     def initial_replicas(self) -> int:
         scaling = self.autoscaling_config
-        return scaling._clamp(scaling.initial_replicas or 0) if scaling else self.num_replicas
+        return (scaling.initial_replicas or scaling.min_replicas) if scaling else self.num_replicas
 
 
 def _checked(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -115,7 +143,7 @@ def _as_dict(config: Any) -> dict[str, Any]:
     """Leaves out the defaults of an `AutoscalingConfig`, so that `num_replicas="auto"` can fill
     in its own."""
     if not isinstance(config, AutoscalingConfig | Mapping):
-        raise InvalidRequest(f"autoscaling_config must be a dict; got {config!r:.60}")
+        raise refusal("autoscaling_config", "be a dict", config)
     if isinstance(config, Mapping):
         return dict(config)
     return dict(asdict(config).items() - asdict(AutoscalingConfig()).items())
@@ -127,4 +155,8 @@ def _autoscaling(config: object) -> AutoscalingConfig:
     if checked.min_replicas > checked.max_replicas:
         rule = f"be at least min_replicas, {checked.min_replicas}"
         raise refusal("max_replicas", rule, checked.max_replicas)
+    initial = checked.initial_replicas
+    if initial is not None and initial != checked._clamp(initial):
+        rule = f"be from min_replicas to max_replicas, {checked.min_replicas} to "
+        raise refusal("initial_replicas", f"{rule}{checked.max_replicas}", initial)
     return checked

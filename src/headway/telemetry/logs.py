@@ -5,7 +5,9 @@ import logging
 import re
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Literal
 
 from headway.urgency import current_urgency
@@ -18,7 +20,7 @@ _NOISY_LOGGERS = (
     *("huggingface_hub", "openai", "opentelemetry", "python_multipart", "urllib3", "uvicorn"),
 )
 """Below a warning, these report URLs, headers and bodies, or their own inner workings."""
-_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "asctime", "message"}
+STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "asctime", "message"}
 """Whatever else a record has was given as `extra`."""
 _NEEDS_ESCAPE = re.compile(r"[^ -\[\]-~]")
 _TRACEBACK = re.compile(r"\n(?=Traceback \(most recent call last\):\n)")
@@ -52,11 +54,47 @@ def take_over(name: str) -> None:
         logger.setLevel(max(logger.level, logging.WARNING))
 
 
+def dedicate(
+    name: str,
+    format: Format,
+    level: int | str,
+    fields: Mapping[str, object],
+    attributes: Sequence[str],
+    file: Path | None,
+) -> None:
+    """Gives a logger its own format and level, on standard error and in `file`.
+
+    Each line has `fields`, and these `attributes` of its record. Handlers that others added stay.
+    """
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    if file:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        handlers.append(logging.FileHandler(file, encoding="utf-8"))
+    logger = logging.getLogger(name)
+    for old in [each for each in logger.handlers if isinstance(each.formatter, _LineFormatter)]:
+        logger.removeHandler(old)
+        old.close()
+    for handler in handlers:
+        handler.setFormatter(_LineFormatter(format, fields, attributes))
+        logger.addHandler(handler)
+    logger.setLevel(level or 1)  # at 0, it would take its parent's level
+    logger.propagate = False
+
+
 class _LineHandler(logging.StreamHandler[Any]):
     def __init__(self, style: Format, level: int) -> None:
         super().__init__(sys.stderr)
         self.style = style
         self.setLevel(level)
+        self.setFormatter(_LineFormatter(style, {}, ()))
+
+
+class _LineFormatter(logging.Formatter):
+    def __init__(
+        self, style: Format, fields: Mapping[str, object], attributes: Sequence[str]
+    ) -> None:
+        super().__init__()
+        self.style, self._fields, self._attributes = style, fields, attributes
 
     def format(self, record: logging.LogRecord) -> str:
         created = datetime.fromtimestamp(record.created, UTC)
@@ -66,7 +104,9 @@ class _LineHandler(logging.StreamHandler[Any]):
             "logger": record.name,
             "pid": record.process,
         }
-        fields = {name: value for name, value in _fields(record).items() if name not in head}
+        asked = {name: _json_safe(getattr(record, name, None)) for name in self._attributes}
+        fields = {**self._fields, **asked, **_fields(record)}
+        fields = {name: value for name, value in fields.items() if name not in head}
         message, traceback = _message_and_traceback(record)
         if self.style == "json":
             tail = {"message": message} | ({"traceback": traceback} if traceback else {})
@@ -83,7 +123,7 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
     fields = {
         name: _json_safe(value)
         for name, value in vars(record).items()
-        if name not in _STANDARD_FIELDS and not name.startswith("_")
+        if name not in STANDARD_FIELDS and not name.startswith("_")
     }
     if origin := current_urgency().origin:
         own = {"request_id": origin.request_id, "trace_id": origin.trace_id}

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NoReturn, Self
 
-from headway.deployments.options import DeploymentOptions
+from headway.deployments.errors import NotAClass
+from headway.deployments.options import MAX_ONGOING_REQUESTS, DeploymentOptions
 from headway.deployments.specs import DeploymentTraits
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.signatures import bare_signature, class_attribute
@@ -40,6 +41,32 @@ class Deployment:
     def name(self) -> str:
         return self._settings.name
 
+    @property
+    def num_replicas(self) -> int:
+        return self._settings.num_replicas
+
+    @property
+    def user_config(self) -> Any:
+        return self._settings.user_config
+
+    @property
+    def max_ongoing_requests(self) -> int:
+        """If it was not given, a batch that is larger than this default raises it."""
+        return self._settings.max_ongoing_requests or MAX_ONGOING_REQUESTS
+
+    @property
+    def max_queued_requests(self) -> int:
+        return self._settings.max_queued_requests
+
+    @property
+    def ray_actor_options(self) -> dict[str, Any]:
+        return dict(self._settings.ray_actor_options)
+
+    @property
+    def logging_config(self) -> dict[str, Any] | None:
+        config = self._settings.logging_config
+        return None if config is None else asdict(config)
+
     def options(self, **options: Any) -> Self:
         """The same code with other options."""
         changed = copy(self)
@@ -60,7 +87,13 @@ class Deployment:
         return CallNode(Application(self, (), {}), "__call__", args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"{self.name} is a deployment: write serve.run({self.name}.bind(...))")
+        raise NotAClass(f"{self.name} is a deployment: write serve.run({self.name}.bind(...))")
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        raise NotAClass(f"{self.name} is a deployment: inherit from {self.name}.func_or_class")
+
+    def __repr__(self) -> str:
+        return f"Deployment(name={self.name})"
 
     def __getattr__(self, name: str) -> Any:
         """Gives the wrapped class's constants, static methods and class methods."""
