@@ -229,7 +229,8 @@ class ActorOptions(ResourceOptions):
     near: str | None = field(default=None, repr=False)
     """The node to use while it lives and has room."""
     memory: int = field(default=0, repr=False)
-    """The bytes to reserve on a cluster."""
+    cluster_memory: int = field(default=0, repr=False)
+    """Bytes to reserve only on a cluster, where they steer the actor to a node that has them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from headway.exceptions import InvalidRequest
+from headway.runtime.ids import PlacementGroupID
 from headway.scheduling.tasks.resources import BundleRef, ResourceDemand, ResourcePool
 from headway.validation.values import Rule, int_rule
 
@@ -12,20 +13,6 @@ if TYPE_CHECKING:
 
 STRATEGIES = "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"
 BundleSpecs = list[dict[str, float]]
-
-
-class PlacementGroupID(str):
-    """A group's id in hexadecimal. It has a `hex()` method, as Ray's ids do."""
-
-    __slots__ = ()
-
-    def hex(self) -> str:
-        return str(self)
-
-    @property
-    def number(self) -> int:
-        """The group's key in `TaskScheduler`."""
-        return int(self, 16)
 
 
 class PlacementGroupSpec(NamedTuple):

@@ -53,31 +53,42 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
+class InvalidType(InvalidRequest, TypeError):
+    """A value has the wrong type. For most of these Ray raises `TypeError`, else `ValueError`."""
+
+
+def is_a(kind: Any) -> Callable[[object], bool]:
+    return lambda value: isinstance(value, kind)
+
+
 class Rule(NamedTuple):
     accepts: Callable[[Any], object]
     expected: str
     """Completes "NAME must be ..."."""
+    has_type: Callable[[Any], object] = is_a(object)
+    """A refused value that fails this too is an `InvalidType`."""
 
     def check(self, name: str, value: object) -> None:
         if not self.accepts(value):
-            raise InvalidRequest(f"{name} must be {self.expected}; got {value!r:.60}", name)
+            kind = InvalidRequest if self.has_type(value) else InvalidType
+            raise kind(f"{name} must be {self.expected}; got {value!r:.60}", name)
 
 
 def int_rule(expected: str, low: int, high: float = math.inf) -> Rule:
     """Accepts only a plain `int`, since an option is stored and sent as it was given."""
-    return Rule(lambda n: type(n) is int and low <= n <= high, expected)
+    return Rule(lambda n: type(n) is int and low <= n <= high, expected, is_a(int))
 
 
 def number_rule(expected: str, low: float = 0, high: float = math.inf) -> Rule:
-    return Rule(lambda n: is_finite_number(n) and low <= n <= high, expected)
+    return Rule(lambda n: is_finite_number(n) and low <= n <= high, expected, is_a(Real))
 
 
 def positive_rule(expected: str) -> Rule:
-    return Rule(lambda n: is_finite_number(n) and n > 0, expected)
+    return Rule(lambda n: is_finite_number(n) and n > 0, expected, is_a(Real))
 
 
-BOOLEAN = Rule(lambda value: isinstance(value, bool), "True or False")
-TEXT = Rule(lambda value: isinstance(value, str) and value, "a non-empty string")
+BOOLEAN = Rule(is_a(bool), "True or False", is_a(bool))
+TEXT = Rule(lambda value: isinstance(value, str) and value, "a non-empty string", is_a(str))
 SECONDS = number_rule("a number of seconds, 0 or more")
 
 

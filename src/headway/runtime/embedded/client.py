@@ -17,11 +17,11 @@ from headway.runtime.core.driver_config import DriverConfigWatcher, current_conf
 from headway.runtime.core.objects import Ref
 from headway.runtime.embedded.object_store import SharedMemoryStore
 from headway.runtime.embedded.transport import SocketTransport
+from headway.runtime.ids import PlacementGroupID
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ProgramOptions, TaskOptions
 from headway.runtime.placement import (
     PlacementGroupHandle,
-    PlacementGroupID,
     PlacementGroupManager,
     PlacementGroupSpec,
     group_name_taken,

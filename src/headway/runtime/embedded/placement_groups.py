@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from headway.runtime.core.results import GROUP_REMOVED
 from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
 from headway.runtime.embedded.object_directory import Peer
-from headway.runtime.placement import PlacementGroupHandle, PlacementGroupID, PlacementGroupSpec
+from headway.runtime.ids import PlacementGroupID
+from headway.runtime.placement import PlacementGroupHandle, PlacementGroupSpec
 from headway.runtime.rpc.messages import PackedUrgency, TaskSpec, unpack_urgency
 from headway.runtime.rpc.serialization import Value
 from headway.scheduling.tasks.autoscaler_demand import Bundles

@@ -11,10 +11,10 @@ from ray.util import scheduling_strategies
 
 from headway.runtime.core.client import CoreClient
 from headway.runtime.core.results import GROUP_REMOVED
+from headway.runtime.ids import PlacementGroupID
 from headway.runtime.options import ActorOptions, ResourceOptions
 from headway.runtime.placement import (
     PlacementGroupHandle,
-    PlacementGroupID,
     PlacementGroupManager,
     PlacementGroupSpec,
     group_name_taken,
@@ -60,8 +60,8 @@ def ray_actor_options(options: ActorOptions) -> dict[str, Any]:
         settings["scheduling_strategy"] = "SPREAD"
     if options.near:
         settings["scheduling_strategy"] = internals.prefer_node(options.near)
-    if options.memory:
-        settings["memory"] = options.memory
+    if memory := max(options.memory, options.cluster_memory):
+        settings["memory"] = memory
     return settings
 
 

@@ -7,7 +7,8 @@ Messages are one-way, and those on one link arrive in order. Only `CoordinatorRe
 from typing import Any, Protocol
 
 from headway.runtime.backend import ActorInterface
-from headway.runtime.placement import PlacementGroupHandle, PlacementGroupID, PlacementGroupSpec
+from headway.runtime.ids import PlacementGroupID
+from headway.runtime.placement import PlacementGroupHandle, PlacementGroupSpec
 from headway.runtime.rpc.links import LinkMessage, Service
 from headway.runtime.rpc.messages import (
     ActorInit,
