@@ -114,12 +114,9 @@ def test_deployments_start_and_answer_while_shared_memory_is_full(script, small_
         handle, large = serve.run(Echo.bind()), os.urandom(10**6)
         print(handle.remote(large).result() == large)
         print(list(handle.options(stream=True).stream.remote(large)) == [large])
-        for attempt in (headway.put, lambda value: handle.remote(value * 20)):
-            try:
-                attempt(large)
-            except headway.exceptions.ObjectStoreFullError:
-                print("full")
+        print(headway.get(headway.put(large)) == large)
+        print(handle.remote(large * 20).result() == large * 20)
         os.unlink("/dev/shm/filler")
         print(headway.get(headway.put(large)) == large)
     """
-    assert output(script(program, prefix=small_shm)) == ["True", "True", "full", "full", "True"]
+    assert output(script(program, prefix=small_shm)) == ["True"] * 5

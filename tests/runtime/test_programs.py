@@ -157,18 +157,6 @@ def test_a_joined_program_hears_when_the_runtime_ends(runtime, script):
         headway.init(address=runtime.address)
 
 
-def test_a_small_shared_memory_gives_a_named_error_and_recovers(script, small_shm):
-    program = """
-        for attempt in (headway.put, lambda value: headway.remote(lambda: bytes(10**7)).remote()):
-            try:
-                headway.get(attempt(bytes(10**7)))
-            except headway.exceptions.ObjectStoreFullError as error:
-                print("--shm-size" in str(error))
-        print(sum(len(headway.get(headway.put(bytes(5 * 10**6)))) for _ in range(20)))
-    """
-    assert output(script(program, prefix=small_shm)) == ["True", "True", "100000000"]
-
-
 def test_the_wait_before_a_starved_priority_gets_a_turn_can_be_set(gate):
     with headway.init(num_cpus=1, starvation_seconds=0):
         clock = headway.remote(time.monotonic)

@@ -1,22 +1,31 @@
 """Starts a runtime in this process, or joins one."""
 
 import os
+import shutil
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import cast
 
-from headway.exceptions import RaySystemError
+from headway.exceptions import InvalidRequest, RaySystemError
 from headway.runtime.embedded.client import EmbeddedClient, env_vars
 from headway.runtime.embedded.launcher_client import LauncherClient
+from headway.runtime.embedded.object_store import SharedMemoryStore
+from headway.runtime.embedded.spill_folder import create_spill_folder
 from headway.runtime.embedded.transport import SocketLink, connect, read_handshake
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions, RuntimeOptions
 from headway.runtime.rpc.descriptors import allow_many_files, is_shortage, out_of_descriptors
+from headway.runtime.rpc.object_files import create_store
 from headway.runtime.session import ANNOUNCEMENT
 from headway.scheduling.tasks.resources import ResourceDemand
 
 SHARED_MEMORY = "/dev/shm"
+MEMORY_SHARE = 0.3
+"""The store's default capacity, of the memory that is available at the start, as in Ray."""
+FILE_SYSTEM_SHARE = 0.9
+"""The most of /dev/shm that the store takes by default. The runtime keeps other files there."""
 CONNECT_SECONDS = 10
 _PREFIX = "headway-"
 _SOCKET = "sock"
@@ -26,6 +35,7 @@ _SOCKET = "sock"
 def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     env_vars(program.runtime_env)  # refuses what is not supported, before anything starts
     allow_many_files()
+    spill_folder = create_spill_folder(getattr(options, "object_spilling_directory", None))
     # The folder holds the sockets and the object store. Only its user can enter it.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
     loop, address = Loop(), f"{folder}/{_SOCKET}"
@@ -33,9 +43,12 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
         launcher = LauncherClient(loop, Path(folder))
 
     # Imported here, so that these load while the launcher starts.
-    from headway.device.machine import usable_cores, visible_gpus
+    from headway.device.machine import available_memory, usable_cores, visible_gpus
     from headway.runtime.embedded.coordinator import Coordinator
 
+    room = shutil.disk_usage(folder).total * FILE_SYSTEM_SHARE
+    capacity = options.object_store_memory or min(available_memory() * MEMORY_SHARE, room)
+    create_store(Path(folder), int(min(capacity, 2**62)), spill_folder and spill_folder.path)
     gpus = _gpu_names(visible_gpus(), options.num_gpus)
     cpus = usable_cores() if options.num_cpus is None else options.num_cpus
     total = ResourceDemand.of(cpus, len(gpus), options.resources)
@@ -43,7 +56,12 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
         coordinator = Coordinator(loop, launcher, address, total, gpus, options)
         link, peer = coordinator.link_locally, coordinator.local_peer
         client = EmbeddedClient(loop, link, address, peer.id, program)
-    client.after_shutdown = launcher.close
+    clean_up = ExitStack()
+    if spill_folder:
+        clean_up.callback(spill_folder.remove)
+    clean_up.callback(cast(SharedMemoryStore, client.objects.store).files.close)
+    clean_up.callback(launcher.close)
+    client.after_shutdown = clean_up.close
     return client
 
 
@@ -63,19 +81,29 @@ def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> Em
         ) from None
     loop = Loop()
     with loop:
-        return EmbeddedClient(loop, partial(SocketLink, loop, sock), address, peer_id, program)
+        client = EmbeddedClient(loop, partial(SocketLink, loop, sock), address, peer_id, program)
+    client.after_shutdown = cast(SharedMemoryStore, client.objects.store).files.close
+    return client
 
 
 def announced() -> str | None:
-    """The latest announced runtime of this user. Another user's messages could not be trusted."""
+    """This user's announced runtime, if there is one. Another user's messages could not be trusted.
+
+    Raises `InvalidRequest` if there are several, since work sent to the wrong one would succeed.
+    """
     found = []
     for folder in Path(_parent_folder()).glob(f"{_PREFIX}*"):
         with suppress(OSError):  # the runtime is not announced, or has ended
             if folder.lstat().st_uid == os.getuid():
-                announced = (folder / ANNOUNCEMENT).stat().st_mtime
+                label = (folder / ANNOUNCEMENT).read_text(errors="replace")
                 connect(f"{folder}/{_SOCKET}", CONNECT_SECONDS).close()
-                found.append((announced, f"{folder}/{_SOCKET}"))
-    return max(found)[1] if found else None
+                found.append((label, f"{folder}/{_SOCKET}"))
+    if len(found) > 1:
+        choices = "".join(f'\n  address="{address}"  {label}' for label, address in sorted(found))
+        raise InvalidRequest(
+            f'address="auto" found {len(found)} running servers; choose one:{choices}', "address"
+        )
+    return found[0][1] if found else None
 
 
 def _parent_folder() -> str:

@@ -1,12 +1,10 @@
 """How values, exceptions and code travel between processes.
 
-A small value goes inside a message, and a large one goes as a file in shared memory.
+A small value goes inside a message, and a large one goes as a file (see `object_files`).
 """
 
 import io
 import marshal
-import mmap
-import os
 import pickle
 import sys
 import sysconfig
@@ -22,9 +20,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from headway import exceptions
-from headway.exceptions import HeadwayError, ObjectLostError, ObjectStoreFullError, RayTaskError
+from headway.exceptions import HeadwayError, RayTaskError
 from headway.runtime.refs import ObjectRef
-from headway.runtime.rpc.descriptors import is_shortage, out_of_descriptors
+from headway.runtime.rpc.object_files import Pieces, map_file, remove_file
 
 INLINE_BYTES = 100 << 10
 PARTIAL = ".partial"
@@ -91,8 +89,7 @@ def needs_counting(value: Value | None) -> bool:
 def free(value: Value) -> None:
     """Removes a value's file. A process that has mapped the file keeps its mapping."""
     if type(value) is SerializedObject and isinstance(value.content, str):
-        with suppress(FileNotFoundError):
-            os.unlink(value.content)  # noqa: PTH108 - this is a hot path
+        remove_file(value.content)
 
 
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -131,8 +128,10 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return [(memoryview(data), False), *((b.raw(), id(b) in writable) for b in self._buffers)]
 
 
-def wrap(views: Parts, refs: tuple[int, ...], path: str | None) -> SerializedObject:
-    """Joins the parts of a value. A large value is written to `path`, if one is given."""
+def wrap(
+    views: Parts, refs: tuple[int, ...], store: Callable[[Pieces, int], str | None]
+) -> SerializedObject:
+    """Joins the parts of a value. `store` writes a large one to a file, or declines with None."""
     pieces: list[bytes | memoryview] = []
     parts, size = [], 0
     for view, may_write in views:
@@ -140,8 +139,8 @@ def wrap(views: Parts, refs: tuple[int, ...], path: str | None) -> SerializedObj
         pieces += [bytes(padding), view]
         parts.append((size + padding, size + padding + len(view), may_write))
         size = parts[-1][1]
-    content = _store(path, pieces, size) if path and size > INLINE_BYTES else b"".join(pieces)
-    return SerializedObject(content, tuple(parts), refs)
+    path = store(pieces, size) if size > INLINE_BYTES else None
+    return SerializedObject(path or b"".join(pieces), tuple(parts), refs)
 
 
 def unpack(value: Value) -> Any:
@@ -155,45 +154,12 @@ def unpack(value: Value) -> Any:
     if not isinstance(value, SerializedObject):
         return value.unpack()  # type: ignore[union-attr]
     content = value.content
-    memory = memoryview(bytearray(content) if isinstance(content, bytes) else _map(content))
+    memory = memoryview(bytearray(content) if isinstance(content, bytes) else map_file(content))
     data, *buffers = (
         memory[start:end] if writable else memory[start:end].toreadonly()
         for start, end, writable in value.parts
     )
     return pickle.loads(data, buffers=buffers)
-
-
-def _store(path: str, pieces: list[bytes | memoryview], size: int) -> str:
-    # Written, not mapped: a full file system then gives an error, where a mapping gives SIGBUS.
-    partial = Path(path + PARTIAL)
-    try:
-        with partial.open("xb") as file:
-            file.writelines(pieces)
-        partial.rename(path)
-    except BaseException as error:
-        partial.unlink(missing_ok=True)
-        if not isinstance(error, OSError):
-            raise
-        if is_shortage(error):
-            raise out_of_descriptors("store a value") from None
-        raise ObjectStoreFullError(
-            f"a value of {size / 1e6:,.1f} MB cannot be stored in {path.rpartition('/')[0]} "
-            f"({error.strerror}); drop refs that you no longer need, or enlarge /dev/shm, "
-            "in Docker with --shm-size"
-        ) from None
-    return path
-
-
-def _map(path: str) -> mmap.mmap:
-    try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    except FileNotFoundError:
-        raise ObjectLostError("the value's runtime has been shut down") from None
-    except OSError as error:
-        if is_shortage(error):
-            raise out_of_descriptors("read a large value, each of which keeps one") from None
-        raise
 
 
 def _is_mappable(tensor: Any) -> bool:
