@@ -275,7 +275,7 @@ def test_misuse_says_what_to_do():
         (lambda: serve.run(Worker.options(user_config=1).bind()), ValueError, "reconfigure"),
         (lambda: serve.run(Worker.bind(), route_prefix="x/"), ValueError, "route_prefix must"),
         (lambda: handle(1), TypeError, r"handle.remote\(...\)"),
-        (lambda: handle.options(multiplexed_model_id="a"), ValueError, "multiplexed_model_id"),
+        (lambda: handle.options(multiplexed_model_id=7), ValueError, "multiplexed_model_id"),
         (lambda: handle.nothing.remote().result(), AttributeError, "has no method nothing"),
         (lambda: handle.count.remote(1).result(), TypeError, "stream=True"),
         (lambda: list(handle.options(stream=True).remote(1)), TypeError, "not a generator"),

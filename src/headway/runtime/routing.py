@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +16,11 @@ from headway.urgency import Urgency
 
 DUPLEX = "duplex:"
 """Goes before the name of the method that a `DuplexStream` calls."""
+MULTIPLEXED = " (multiplexed)"
+"""Goes after the name of a method that is called for one model. The model's id is then the call's
+first argument, and the id's hash is its only prefix hash."""
+current_model_id = ContextVar("model_id", default="")
+"""The model that the running call or batch is for. The calls that it makes do not inherit this."""
 STREAM_WINDOW = 64
 """How many items a `RoutedActor`'s generator may run ahead of its reader."""
 
@@ -53,6 +59,7 @@ class RoutedActor(ABC):
 class RoutedCall(Protocol):
     """A call whose arguments are captured, and whose actor is for a `Route` to choose."""
 
+    method: str
     urgency: Urgency
     prefix_hashes: PrefixHashes
     route_state: Any

@@ -6,9 +6,16 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
-from headway.deployments.routing.handle import DeploymentResponse, as_input, call_options
+from headway.deployments.routing.handle import (
+    DeploymentResponse,
+    as_input,
+    call_options,
+    chosen_model,
+    for_model,
+)
 from headway.deployments.routing.table_cache import RoutingTableCache, current_table_cache
 from headway.deployments.specs import DeploymentKey
+from headway.runtime.backend import Arguments
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
 from headway.urgency import Priority, urgency
@@ -79,17 +86,20 @@ class GraphHandle:
     """Set if the graph is an app's root. The handle then follows that app's updates."""
     _options: MethodOptions = field(default_factory=MethodOptions)
     _table_cache: RoutingTableCache | None = None
+    _model_id: str = ""
 
     def options(
         self,
         *,
+        multiplexed_model_id: str | None = None,
         priority: Priority | None = None,
         timeout: float | None = None,
         tenant: str | None = None,
         **others: object,
     ) -> Self:
         options = call_options(self._options, priority, timeout, tenant, others)
-        return replace(self, _options=options)
+        model_id = chosen_model(multiplexed_model_id, self._model_id)
+        return replace(self, _options=options, _model_id=model_id)
 
     def remote(self, *args: Any, **kwargs: Any) -> DeploymentResponse:
         cache, options = self._table_cache or current_table_cache(), self._options
@@ -108,10 +118,11 @@ class GraphHandle:
             steps = _current_steps(entrypoint and entrypoint.handle) or self._steps
             for key, method, template, sources in steps:
                 inputs = [given if source == INPUT else results[source] for source in sources]
-                arguments = (template, *inputs), _NO_KEYWORDS
-                results.append(
-                    backend.call(cache.router(key), GRAPH_STEP + method, arguments, options)
-                )
+                arguments: Arguments = (template, *inputs), _NO_KEYWORDS
+                call = GRAPH_STEP + method, arguments, options
+                if self._model_id:
+                    call = for_model(self._model_id, *call)
+                results.append(backend.call(cache.router(key), *call))
         return DeploymentResponse(results.pop(), results)
 
 

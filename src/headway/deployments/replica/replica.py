@@ -23,7 +23,7 @@ from headway.deployments.routing.handle import ASGI_METHOD
 from headway.deployments.specs import DeploymentSpec, Metadata
 from headway.device.timeline import Timeline, read_timelines
 from headway.runtime.core import local_pools
-from headway.runtime.routing import RoutedActor
+from headway.runtime.routing import MULTIPLEXED, RoutedActor, current_model_id
 from headway.runtime.session import current_backend
 from headway.scheduling.slots import Slots
 from headway.telemetry import tracing
@@ -129,7 +129,9 @@ class Replica(RoutedActor):
 
     def resolve(self, name: str, streaming: bool) -> Callable[..., Any]:
         if (method := self._methods.get((name, streaming))) is None:
-            if name.startswith(GRAPH_STEP):
+            if name.endswith(MULTIPLEXED):
+                method = _with_model_id(self.resolve(name.removesuffix(MULTIPLEXED), streaming))
+            elif name.startswith(GRAPH_STEP):
                 method = _from_template(self.resolve(name.removeprefix(GRAPH_STEP), streaming))
             else:
                 adapt = self._invoker.streaming if streaming else self._invoker.unary
@@ -140,7 +142,7 @@ class Replica(RoutedActor):
     def label(self, name: str) -> str:
         kind, method = (
             "node" if name.startswith(GRAPH_STEP) else "hop",
-            name.removeprefix(GRAPH_STEP),
+            name.removeprefix(GRAPH_STEP).removesuffix(MULTIPLEXED),
         )
         is_named = method != ASGI_METHOD and not method.startswith("_")
         return f"{kind} {self._name}.{method}" if is_named else f"{kind} {self._name}"
@@ -164,6 +166,14 @@ async def _construct(cls: Any, args: Any, kwargs: Any) -> Any:
     instance = cls.__new__(cls)
     await instance.__init__(*args, **kwargs)
     return instance
+
+
+def _with_model_id(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(model_id: str, /, *args: Any, **kwargs: Any) -> Any:
+        current_model_id.set(model_id)  # each call has a context of its own
+        return method(*args, **kwargs)
+
+    return call
 
 
 def _from_template(method: Callable[..., Any]) -> Callable[..., Any]:

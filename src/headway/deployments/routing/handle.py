@@ -12,11 +12,14 @@ from headway.runtime import api
 from headway.runtime.backend import Arguments
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
+from headway.runtime.routing import MULTIPLEXED
 from headway.urgency import Priority
+from headway.validation.values import Rule
 
 ASGI_METHOD = "http:"
 """The name under which a replica takes ASGI requests."""
 _PLAIN = MethodOptions()
+_MODEL_ID = Rule(lambda id: isinstance(id, str), "a string")
 
 
 class DeploymentHandle:
@@ -31,11 +34,13 @@ class DeploymentHandle:
         method: str = "__call__",
         options: MethodOptions = _PLAIN,
         table_cache: RoutingTableCache | None = None,
+        model_id: str = "",
     ) -> None:
         self._key = key
         self._method = method
         self._options = options
         self._table_cache = table_cache
+        self._model_id = model_id
 
     @property
     def app_name(self) -> str:
@@ -50,6 +55,7 @@ class DeploymentHandle:
         *,
         method_name: str | None = None,
         stream: bool | None = None,
+        multiplexed_model_id: str | None = None,
         priority: Priority | None = None,
         timeout: float | None = None,
         tenant: str | None = None,
@@ -60,7 +66,8 @@ class DeploymentHandle:
         if stream is not None:
             options = replace(options, num_returns="streaming" if stream else 1)
         method = method_name or self._method
-        return type(self)(self._key, method, options, self._table_cache)
+        model_id = chosen_model(multiplexed_model_id, self._model_id)
+        return type(self)(self._key, method, options, self._table_cache, model_id)
 
     def remote(self, *args: Any, **kwargs: Any) -> Any:
         """Returns a `DeploymentResponse`, or with `stream=True` a `DeploymentResponseGenerator`."""
@@ -81,7 +88,7 @@ class DeploymentHandle:
         raise TypeError(f"a deployment is remote: write {path}.remote(...), not {path}(...)")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._key, self._method, self._options)
+        return type(self), (self._key, self._method, self._options, None, self._model_id)
 
     def __repr__(self) -> str:
         return f"DeploymentHandle({self._key.deployment!r}, app={self._key.app!r})"
@@ -96,6 +103,8 @@ class DeploymentHandle:
         """The runtime offers the call to the `Router` once its inputs are ready."""
         cache = self._cache()
         cache.ensure_connected(self._key)
+        if self._model_id:
+            method, arguments, options = for_model(self._model_id, method, arguments, options)
         return cache.backend.call(cache.router(self._key), method, arguments, options)
 
     def _cache(self) -> RoutingTableCache:
@@ -172,6 +181,21 @@ class DeploymentResponseGenerator:
 def as_input(value: Any) -> Any:
     """Replaces a response with its ref, which the runtime resolves before the call runs."""
     return value._ref if type(value) is DeploymentResponse else value
+
+
+def chosen_model(given: str | None, current: str) -> str:
+    if given is None:
+        return current
+    _MODEL_ID.check("multiplexed_model_id", given)
+    return given
+
+
+def for_model(
+    model_id: str, method: str, arguments: Arguments, options: MethodOptions
+) -> tuple[str, Arguments, MethodOptions]:
+    """Marks a call as one for a model, for its router and its replica."""
+    (args, kwargs), options = arguments, replace(options, prefix_hashes=(hash(model_id),))
+    return method + MULTIPLEXED, ((model_id, *args), kwargs), options
 
 
 def call_options(

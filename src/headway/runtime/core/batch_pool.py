@@ -27,6 +27,7 @@ class BatchFunction:
     """The parameters' names, without `self`. With more than one, an item is a tuple."""
     limits: BatchLimits
     size_fn: Callable[[list[Any]], float]
+    overlaps: bool = False
 
     def item(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Raises if the arguments cannot be in any batch, or if the size function does."""
