@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from os import PathLike
 from typing import Any, Literal, Self
 
 from headway.exceptions import InvalidRequest
@@ -24,6 +25,7 @@ from headway.validation.values import (
     OptionChecker,
     Rule,
     int_rule,
+    is_a,
     number_rule,
     positive_rule,
 )
@@ -88,6 +90,7 @@ _CHECKER = OptionChecker(
         "a dict of Ray's settings",
     ),
     object_store_memory=positive_rule("a number of bytes"),
+    object_spilling_directory=Rule(is_a(str | PathLike), "a folder's path", is_a(str | PathLike)),
     backend=Rule(lambda value: value in ("embedded", "ray"), '"embedded" or "ray"'),
     address=TEXT,
     name=TEXT,
@@ -114,6 +117,7 @@ class RuntimeOptions:
     num_gpus: int | None = None
     resources: Mapping[str, float] = field(default_factory=dict)
     object_store_memory: float | None = None
+    object_spilling_directory: str | PathLike[str] | None = None
     _system_config: Mapping[str, Any] = field(default_factory=dict)
     starvation_seconds: float = SchedulerPolicy.starvation_seconds
     starvation_share: float = SchedulerPolicy.starvation_share

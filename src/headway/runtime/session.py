@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from threading import RLock
 from typing import Self
@@ -79,10 +80,11 @@ def use_backend(backend: RuntimeBackend) -> None:
     _Session.backend = backend
 
 
-def announce() -> None:
-    """Makes this the runtime that `init(address="auto")` finds, until a later one is announced."""
+def announce(label: str = "") -> None:
+    """Lets `init(address="auto")` find this runtime. `label` tells it from others."""
     if not (backend := current_backend()).is_cluster:  # Ray has its own way to be found
-        (backend.scratch / ANNOUNCEMENT).touch()
+        with suppress(OSError):  # in full shared memory, the file stays empty
+            (backend.scratch / ANNOUNCEMENT).write_text(label)
 
 
 def _after_fork() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from os import PathLike
 from typing import Any, Literal, TypeVar, cast
 
 from headway.exceptions import InvalidRequest
@@ -31,6 +32,7 @@ def init(
     num_gpus: int | None = None,
     resources: Mapping[str, float] | None = None,
     object_store_memory: float | None = None,
+    object_spilling_directory: str | PathLike[str] | None = None,
     namespace: str | None = None,
     runtime_env: Mapping[str, Any] | None = None,
     starvation_seconds: float | None = None,
@@ -42,7 +44,7 @@ def init(
     """Starts a runtime on this machine, or joins the one at `address`.
 
     That is a Ray cluster's "HOST:PORT" or "ray://HOST:PORT", or another program's
-    `Context.address`. "auto" is this user's latest running `headway serve`, or else a Ray cluster.
+    `Context.address`. "auto" is this user's running `headway serve`, or else a Ray cluster.
 
     Optional: the first task starts one with the machine's usable cores and visible GPUs.
     """
@@ -56,6 +58,7 @@ def init(
             "num_gpus": num_gpus,
             "resources": resources,
             "object_store_memory": object_store_memory,
+            "object_spilling_directory": object_spilling_directory,
             "starvation_seconds": starvation_seconds,
             "starvation_share": starvation_share,
             "_system_config": _system_config,

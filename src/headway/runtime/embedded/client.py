@@ -1,6 +1,5 @@
 """The embedded runtime as one driver or worker uses it."""
 
-import shutil
 import socket
 import sys
 from collections.abc import Callable, Mapping
@@ -57,7 +56,7 @@ class EmbeddedClient(CoreClient):
         link = connect(self.handlers, self.coordinator_lost)
         coordinator = protocols.EMBEDDED_COORDINATOR.stub(link.send)
         transport = SocketTransport(loop, coordinator, f"{address}-{peer_id:x}")
-        store = SharedMemoryStore(address, peer_id)
+        self.store = store = SharedMemoryStore(address, peer_id)
         super().__init__(loop, link, transport, store, address, peer_id)
         self.coordinator = coordinator
         self.handlers |= protocols.CLIENT.handlers(_ClientHandlers(self))
@@ -273,11 +272,7 @@ class SingleNodeCluster:
         """As in Ray, memory counts as used only if it is reserved, and here nothing reserves it."""
         import psutil  # every worker would load it otherwise
 
-        stored = 0
-        for file in self._client.scratch.iterdir():
-            with suppress(FileNotFoundError):  # the object has just been freed
-                stored += file.stat().st_size
-        capacity = shutil.disk_usage(self._client.scratch).total
+        stored, capacity = self._client.store.files.usage()
         return usage_of(*self._client.resources()) | {
             "memory": (0.0, float(psutil.virtual_memory().total)),
             "object_store_memory": (float(stored), float(capacity)),

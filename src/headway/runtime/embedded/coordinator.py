@@ -4,7 +4,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -23,8 +23,9 @@ from headway.runtime.options import RuntimeOptions
 from headway.runtime.rpc.descriptors import RETRY_SECONDS, is_shortage, out_of_descriptors
 from headway.runtime.rpc.links import Handlers, LinkMessage, LocalLink, MessageLink, bind
 from headway.runtime.rpc.messages import DriverConfig, Handshake, WorkerConfig
+from headway.runtime.rpc.object_files import remove_partial
 from headway.runtime.rpc.protocols import COORDINATOR_REQUESTS, EMBEDDED_COORDINATOR, WORKER_REPORTS
-from headway.runtime.rpc.serialization import PARTIAL, Value, free
+from headway.runtime.rpc.serialization import Value, free
 from headway.runtime.scope import Waited
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.autoscaler_demand import Bundles
@@ -192,9 +193,7 @@ class Coordinator:
         if worker.pid:
             self._launcher.worker_lost(worker.pid)
         if task := self.dispatcher.running.get(worker):
-            with suppress(OSError):  # with no descriptor to list them, they go with the folder
-                for file in Path(self._address).parent.glob(f"{worker.id:x}*{PARTIAL}"):
-                    file.unlink()
+            remove_partial(Path(self._address).parent, worker.id)
             if task.is_actor and task.config_id in self._actor_configs:
                 self.pool.remove_config(task.config_id)
         self.actors.worker_lost(worker)

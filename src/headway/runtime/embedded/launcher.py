@@ -25,6 +25,8 @@ from enum import IntEnum, auto
 from pathlib import Path
 from typing import NoReturn
 
+from headway.runtime.rpc.object_files import remove_spilled
+
 REQUEST = struct.Struct("<Bq")
 """A `LauncherRequest` and a pid. Descriptors must travel beside it, which no link can do."""
 MARKER_SECONDS = 90
@@ -131,6 +133,7 @@ def clean_up(workers: Collection[int], folder: Path) -> None:
     for pid in workers:
         with suppress(ChildProcessError):  # an adopted worker is no child
             os.waitpid(pid, 0)
+    remove_spilled(folder)
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -22,8 +22,8 @@ Ts = TypeVarTuple("Ts")
 
 _POLL_SECONDS = 0.1
 _ERROR_CLASSES: list[tuple[type[BaseException], type[exceptions.RayError]]] = [
-    (ray.exceptions.ActorUnschedulableError, exceptions.ActorDiedError),
-    (ray.exceptions.ActorPlacementGroupRemoved, exceptions.ActorDiedError),
+    (ray.exceptions.ActorUnschedulableError, exceptions.ActorUnschedulableError),
+    (ray.exceptions.ActorPlacementGroupRemoved, exceptions.ActorPlacementGroupRemoved),
     (ray.exceptions.RayActorError, exceptions.ActorDiedError),
     (ray.exceptions.WorkerCrashedError, exceptions.WorkerCrashedError),
     (ray.exceptions.NodeDiedError, exceptions.WorkerCrashedError),
@@ -32,7 +32,8 @@ _ERROR_CLASSES: list[tuple[type[BaseException], type[exceptions.RayError]]] = [
     (ray.exceptions.OwnerDiedError, exceptions.OwnerDiedError),
     (ray.exceptions.ObjectLostError, exceptions.ObjectLostError),
     (ray.exceptions.ObjectStoreFullError, exceptions.ObjectStoreFullError),
-    (ray.exceptions.OutOfDiskError, exceptions.ObjectStoreFullError),
+    (ray.exceptions.OutOfDiskError, exceptions.OutOfDiskError),
+    (ray.exceptions.RuntimeEnvSetupError, exceptions.RuntimeEnvSetupError),
     (ray.exceptions.TaskUnschedulableError, exceptions.TaskUnschedulableError),
     (ray.exceptions.TaskPlacementGroupRemoved, exceptions.TaskPlacementGroupRemoved),
 ]

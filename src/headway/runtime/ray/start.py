@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headway.device.machine import usable_cores
@@ -30,6 +31,10 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
         "object_store_memory": options.object_store_memory,
         "_system_config": dict(options._system_config),
     }
+    if options.object_spilling_directory:
+        params["object_spilling_directory"] = str(
+            Path(options.object_spilling_directory).absolute()
+        )
     with ExitStack() as cleanup:
         folder = tempfile.mkdtemp(prefix="ray-")
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
