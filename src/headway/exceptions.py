@@ -75,9 +75,9 @@ class RayTaskError(RayError):
     """
 
     cause: BaseException | None = None
-    function_name = ""
-    traceback_str = ""
-    pid = 0
+    function_name: str
+    traceback_str: str
+    pid: int
     """Of the process in which the code raised."""
 
     def as_instanceof_cause(self) -> "RayTaskError":
@@ -86,7 +86,7 @@ class RayTaskError(RayError):
 
 
 class UnserializableException(RayError):
-    """The `cause` of a `RayTaskError` whose own class cannot be loaded in this process."""
+    """Never raised: an exception that cannot be unpickled is a `RayTaskError` with no `cause`."""
 
 
 class RayActorError(RayError):

@@ -27,7 +27,14 @@ from headway.runtime.ray.remote_calls import (
     system_actor,
     translate_error,
 )
-from headway.runtime.rpc.serialization import INLINE_BYTES, BackendObject, Parts, Value
+from headway.runtime.rpc.serialization import (
+    ALIGNMENT,
+    INLINE_BYTES,
+    BackendObject,
+    Parts,
+    Value,
+    aligned_copy,
+)
 from headway.runtime.session import current_backend
 
 M = TypeVar("M")
@@ -70,15 +77,20 @@ class RayObject(BackendObject):
         except ray.exceptions.RayError as error:
             raise translate_error(error) from None
         parts = content if self.index is None else content[self.index]
-        data, *buffers = (
-            bytearray(part) if writable else memoryview(part).toreadonly()
-            for part, writable in zip(parts, self.writable, strict=True)
-        )
+        data, buffers = parts[0], list(map(_as_buffer, parts[1:], self.writable[1:]))
         # The pickle looks the refs up by id, so they must live until it has been loaded.
         refs = [deserialize_ref(*each) for each in self.serialized_refs]
         value = pickle.loads(data, buffers=buffers)
         del refs
         return value
+
+
+def _as_buffer(part: Any, writable: bool) -> memoryview:
+    """Ray aligns only the large arrays in its store, and those it shares read-only."""
+    view = memoryview(part)
+    if writable or type(part) is bytes or part.ctypes.data % ALIGNMENT:
+        view = aligned_copy(view)
+    return view if writable else view.toreadonly()
 
 
 def deserialize_ref(id: int, serialized_ref: SerializedRef) -> Ref:

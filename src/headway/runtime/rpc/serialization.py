@@ -5,6 +5,7 @@ A small value goes inside a message, and a large one goes as a file (see `object
 
 import io
 import marshal
+import os
 import pickle
 import sys
 import sysconfig
@@ -12,9 +13,8 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from types import CodeType, MemberDescriptorType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -22,12 +22,14 @@ import cloudpickle
 from headway import exceptions
 from headway.exceptions import HeadwayError, RayTaskError
 from headway.runtime.refs import ObjectRef
+from headway.runtime.rpc.failures import joint_error, pickle_exception
 from headway.runtime.rpc.object_files import Pieces, map_file, remove_file
+from headway.runtime.rpc.reducers import reduce_special
 
 INLINE_BYTES = 100 << 10
 PARTIAL = ".partial"
 """Ends the name of a file that is being written."""
-_ALIGNMENT = 64
+ALIGNMENT = 64
 PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
 """Types that the standard pickler, which is quicker to start, gets right."""
 
@@ -116,7 +118,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             flat = obj.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
             self._writable.append(pickle.PickleBuffer(flat.view(torch.uint8).numpy()))
             return _tensor, (self._writable[-1], obj.dtype, tuple(obj.shape), obj.requires_grad)
-        return super().reducer_override(obj)
+        return reduce_special(obj) or super().reducer_override(obj)
 
     def split(self, value: object) -> bytes | Parts:
         """Pickles a value. One small pickle, with no buffers or refs, comes as bytes."""
@@ -135,7 +137,7 @@ def wrap(
     pieces: list[bytes | memoryview] = []
     parts, size = [], 0
     for view, may_write in views:
-        padding = -size % _ALIGNMENT
+        padding = -size % ALIGNMENT
         pieces += [bytes(padding), view]
         parts.append((size + padding, size + padding + len(view), may_write))
         size = parts[-1][1]
@@ -144,7 +146,7 @@ def wrap(
 
 
 def unpack(value: Value) -> Any:
-    """No reader sees another's changes: arrays are read-only, and tensors copy on write."""
+    """No reader sees another's changes: arrays are read-only, tensors and frames copy on write."""
     if type(value) is bytes:
         return pickle.loads(value)
     if type(value) is tuple:
@@ -154,12 +156,28 @@ def unpack(value: Value) -> Any:
     if not isinstance(value, SerializedObject):
         return value.unpack()  # type: ignore[union-attr]
     content = value.content
-    memory = memoryview(bytearray(content) if isinstance(content, bytes) else map_file(content))
+    if not isinstance(content, bytes):
+        memory = memoryview(map_file(content))
+    elif len(value.parts) > 1:
+        memory = aligned_copy(content)
+    else:
+        return pickle.loads(content)
     data, *buffers = (
         memory[start:end] if writable else memory[start:end].toreadonly()
         for start, end, writable in value.parts
     )
     return pickle.loads(data, buffers=buffers)
+
+
+def aligned_copy(data: bytes | memoryview) -> memoryview:
+    """A writable copy that starts on a 64-byte boundary, where SIMD code wants its arrays."""
+    import ctypes  # which NumPy has loaded, and a worker that gets no arrays need not
+
+    room = bytearray(len(data) + ALIGNMENT)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % ALIGNMENT
+    copy = memoryview(room)[start : start + len(data)]
+    copy[:] = data
+    return copy
 
 
 def _is_mappable(tensor: Any) -> bool:
@@ -183,6 +201,8 @@ class TaskFailure(NamedTuple):
 
     text: str
     cause: bytes | None
+    name: str
+    pid: int
 
     @staticmethod
     def of(name: str, error: BaseException) -> "TaskFailure":
@@ -191,77 +211,21 @@ class TaskFailure(NamedTuple):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         cause = error.cause if isinstance(error, RayTaskError) else error
-        pickled = None if cause is None else _pickle_exception(cause)
-        return TaskFailure(f"{name} failed:\n{text}".rstrip(), pickled)
+        pickled = None if cause is None else pickle_exception(cause)
+        return TaskFailure(f"{name} failed:\n{text}".rstrip(), pickled, name, os.getpid())
 
     def rebuild(self) -> RayTaskError:
-        error = RayTaskError(self.text)
-        with suppress(Exception):  # the class may not exist here, or may forbid subclasses
-            error.cause = cause = pickle.loads(self.cause or b"")
-            if isinstance(cause, Exception):
-                return _as_both(self.text, cause)
+        cause = None
+        with suppress(Exception):  # the class may not exist here
+            cause = pickle.loads(self.cause or b"")
+        error = joint_error(cause) if isinstance(cause, Exception) else None
+        error = RayTaskError(self.text) if error is None else error
+        details = {"function_name": self.name, "traceback_str": self.text, "pid": self.pid}
+        fields = vars(error)
+        for name in details.keys() - dir(cause):  # the cause's own `pid` means something else
+            fields[name] = details[name]
+        fields.update(cause=cause, _failure=self)
         return error
-
-
-def _pickle_exception(error: BaseException) -> bytes | None:
-    with suppress(Exception):
-        data: bytes = cloudpickle.dumps(error)
-        if pickle.loads(data).args == error.args:
-            return data
-    # The constructor takes other arguments than `args`, or the exception holds, say, a lock.
-    with suppress(Exception):
-        args = tuple(arg if _can_pickle(arg) else repr(arg) for arg in error.args)
-        state = {name: value for name, value in vars(error).items() if _can_pickle(value)}
-        return bytes(cloudpickle.dumps(_ExceptionParts(type(error), args, state)))
-    return None
-
-
-def _can_pickle(value: object) -> bool:
-    try:
-        pickle.loads(cloudpickle.dumps(value))
-    except Exception:
-        return False
-    return True
-
-
-class _ExceptionParts(NamedTuple):
-    cls: type[BaseException]
-    args: tuple[Any, ...]
-    state: dict[str, Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _assemble, tuple(self)
-
-
-def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:
-    builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error = builtin.__new__(cls, *args)
-    error.args = args
-    vars(error).update(state)
-    return error
-
-
-def _as_both(text: str, cause: Exception) -> RayTaskError:
-    """A `RayTaskError` that is also an instance of the cause's class, as in Ray."""
-    state = vars(cause) | {"cause": cause, "_remote_text": text}
-    cls: type = type(cause)
-    error: RayTaskError = _assemble(_joint_class(cls), cause.args, state)
-    for base in type(cause).__mro__[:-3]:  # such as errno, which is kept outside the dict
-        for name, member in vars(base).items():
-            if isinstance(member, MemberDescriptorType):
-                with suppress(AttributeError):
-                    setattr(error, name, getattr(cause, name))
-    return error
-
-
-@cache
-def _joint_class(cls: type) -> type[RayTaskError]:
-    members = {
-        "__str__": lambda self: self._remote_text,
-        "__reduce__": lambda self: (_as_both, (self._remote_text, self.cause)),
-        "__module__": RayTaskError.__module__,
-    }
-    return type(f"RayTaskError({cls.__name__})", (RayTaskError, cls), members)
 
 
 _INSTALLED = (
