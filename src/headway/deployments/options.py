@@ -12,9 +12,11 @@ from headway.urgency import Priority, parse_priority
 from headway.validation.values import (
     SECONDS,
     TEXT,
+    InvalidType,
     OptionChecker,
     Rule,
     int_rule,
+    is_a,
     positive_rule,
     refusal,
 )
@@ -38,13 +40,16 @@ def _count(low: int, high: int = 10**9) -> Rule:
 
 
 def _is_prefix(text: Any) -> bool:
-    return isinstance(text, str) and text[:1] == "/" and (text == "/" or text[-1] != "/")
+    is_path = isinstance(text, str) and text[:1] == "/" and (text == "/" or text[-1] != "/")
+    return is_path and not {"{", "}"} & set(text)
 
 
 _POSITIVE = positive_rule("a number above 0")
 _CHECKER = OptionChecker(
     name=TEXT,
-    route_prefix=Rule(_is_prefix, 'a path that starts with "/" and does not end with one'),
+    route_prefix=Rule(
+        _is_prefix, 'a path that starts with "/", does not end with one, and has no {wildcards}'
+    ),
     device=Rule(lambda name: name in ("cpu", "cuda"), '"cpu" or "cuda"'),
     num_replicas=_count(1, MAX_REPLICAS),
     max_replicas_per_node=_count(1, 100),
@@ -52,7 +57,7 @@ _CHECKER = OptionChecker(
     max_queued_requests=Rule(
         lambda n: n == -1 or _count(1).accepts(n), "1 or more, or -1 for no limit"
     ),
-    ray_actor_options=Rule(lambda value: isinstance(value, Mapping), "a dict"),
+    ray_actor_options=Rule(is_a(Mapping), "a dict", is_a(Mapping)),
     health_check_period_s=_POSITIVE,
     health_check_timeout_s=_POSITIVE,
     graceful_shutdown_timeout_s=SECONDS,
@@ -110,7 +115,10 @@ class DeploymentOptions:
         if changes.get("num_replicas") == "auto":
             del changes["num_replicas"]
             scaling = {"max_replicas": 100} | _as_dict(scaling or {})
-        given = _checked(changes, [option.name for option in fields(self)])
+        try:
+            given = _checked(changes, known := [option.name for option in fields(self)])
+        except InvalidRequest as error:  # an unknown keyword is a `TypeError`, as in any call
+            raise error if error.field in known else InvalidType(str(error), error.field) from None
         if scaling is not None and "num_replicas" in given:
             raise InvalidRequest(
                 "give num_replicas or autoscaling_config, not both", "num_replicas"

@@ -1,6 +1,6 @@
 """The classes that options may be given as. A dict of their fields does as well."""
 
 from headway.deployments.http_options import HTTPOptions, ProxyLocation
-from headway.scheduling.routing.scaling import AutoscalingConfig
+from headway.scheduling.routing.scaling import AggregationFunction, AutoscalingConfig
 
-__all__ = ["AutoscalingConfig", "HTTPOptions", "ProxyLocation"]
+__all__ = ["AggregationFunction", "AutoscalingConfig", "HTTPOptions", "ProxyLocation"]

@@ -10,11 +10,11 @@ from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
 from headway.deployments.control import apps
-from headway.deployments.control.protocol import ControllerProtocol
+from headway.deployments.control.protocol import ControllerProtocol, server_name
 from headway.deployments.control.supervision import watch_controller
 from headway.deployments.control.system_actors import ControlRef, call_control
 from headway.deployments.routing.table_cache import RoutingTableCache
-from headway.deployments.specs import RoutingTable
+from headway.deployments.specs import AppSpec, RoutingTable
 from headway.exceptions import DeploymentUnavailableError
 from headway.runtime.session import announce, current_backend
 from headway.server.keys import ApiKeys
@@ -33,7 +33,7 @@ def serve_until_stopped(
     on_ready: Callable[[RoutingTable], None],
     sites: AllowedSites,
 ) -> None:
-    """What `headway serve` does. `targets` are bound apps, by name."""
+    """What `headway serve` does. `targets` are bound or prepared apps, by name."""
     watch: asyncio.Task[str | None] | None = None
 
     async def stop_without_controller() -> str | None:
@@ -91,7 +91,10 @@ def _deploy(
     """Returns once the apps are ready, with a server that has yet to be run."""
     if not targets:  # without a controller, the server would never see other programs' apps
         apps.ensure_controller()
-    changes = [apps.begin_deploy(root, name, ...)[1] for name, root in targets.items()]
+    changes = [
+        apps.begin_deploy(root if isinstance(root, AppSpec) else apps.prepare(root, name)[0])
+        for name, root in targets.items()
+    ]
 
     # These load while the replicas start.
     from headway.jobs.store import store_for
@@ -103,7 +106,7 @@ def _deploy(
     store = store_for(data_dir, listener.port)
     apps.wait_for_all(changes)
     table_cache = RoutingTableCache(current_backend(), MAX_QUEUED)
-    table_cache.server_name = f"process {os.getpid()} on {current_backend().node}"
+    table_cache.server_name = server_name(os.getpid(), current_backend().node)
     routes = create_app(table_cache, store, keys=keys)
     app = CheckSites(routes, listener, sites, has_keys=keys is not None)
     warn_of_hidden_apps(table_cache.fetch())

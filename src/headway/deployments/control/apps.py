@@ -5,7 +5,9 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import Any, TypeVar, cast
 
-from headway.deployments.control.protocol import ControllerProtocol
+from headway.deployments.control.defaults import with_default_logging
+from headway.deployments.control.protocol import ControllerProtocol, Overview
+from headway.deployments.control.status import ProxyStatus, ServeStatus
 from headway.deployments.control.system_actors import (
     CONTROLLER,
     ControlRef,
@@ -13,12 +15,14 @@ from headway.deployments.control.system_actors import (
     find_actor,
     shared_actor,
 )
+from headway.deployments.errors import UnknownDeployment
 from headway.deployments.graph.build import Handle, build
+from headway.deployments.logging_config import LoggingConfig
 from headway.deployments.options import check_option
 from headway.deployments.replica.context import ThisProcess
 from headway.deployments.routing.handle import DeploymentHandle
 from headway.deployments.routing.table_cache import current_table_cache
-from headway.deployments.specs import DeploymentKey, RoutingTable
+from headway.deployments.specs import AppSpec, DeploymentKey, RoutingTable
 from headway.exceptions import HeadwayError, InvalidRequest, RayTaskError
 from headway.runtime import api
 from headway.runtime.refs import ObjectRef
@@ -29,25 +33,34 @@ T = TypeVar("T")
 DEFAULT_APP = "default"
 
 
-def begin_deploy(
-    root: object, name: str, route_prefix: str | EllipsisType | None
-) -> tuple[Handle, ControlRef[RoutingTable]]:
-    """Pass the returned ref to `finish`. With an ellipsis, the root deployment sets the prefix."""
+def prepare(
+    root: object,
+    name: str,
+    route_prefix: str | EllipsisType | None = ...,
+    logging_config: object = None,
+) -> tuple[AppSpec, Handle]:
+    """Checks and pickles an app for `begin_deploy`. With an ellipsis, its root sets the prefix."""
     if ThisProcess.is_importing:
         raise RuntimeError(
             "a replica imports the module that defines it, so serve.run there must stand under "
             '`if __name__ == "__main__":`'
         )
     check_option("name", name)
+    logging_default = LoggingConfig._parse(logging_config)
     app, handle = build(root, name, to_run=True)
+    app = with_default_logging(app, logging_default)
     backend = current_backend()
     if route_prefix is not ...:
         if route_prefix is not None:
             check_option("route_prefix", route_prefix)
         entrypoint = replace(app.entrypoint, route_prefix=route_prefix)
         app = replace(app, entrypoint=entrypoint, requires_prefix=True)
-    app = replace(app, environment=backend.environment())
-    return handle, call_control(ensure_controller(), ControllerProtocol.deploy, app)
+    return replace(app, environment=backend.environment()), handle
+
+
+def begin_deploy(app: AppSpec) -> ControlRef[RoutingTable]:
+    """Pass the returned ref to `finish`."""
+    return call_control(ensure_controller(), ControllerProtocol.deploy, app)
 
 
 def ensure_controller() -> ObjectRef:
@@ -89,9 +102,22 @@ def wait_for_all(changes: list[Any]) -> None:
         result(done)
 
 
-def status() -> dict[str, Any]:
-    """The deployments and apps, as in `GET /status`."""
-    return dict(current_table_cache().fetch().status)
+def wait_until_begun(changes: list[Any]) -> None:
+    """Raises if the controller refuses one of these changes at once, as for a prefix in use."""
+    overview()  # the controller answers this after it has taken them up
+    wait_for_all(api.wait(changes, num_returns=len(changes), timeout=0)[0])
+
+
+def overview() -> Overview:
+    if controller := find_actor(CONTROLLER):
+        return result(call_control(controller, ControllerProtocol.overview))
+    return Overview({}, set(), set())
+
+
+def status() -> ServeStatus:
+    """The deployments and apps: as a dict like `GET /status`, and in Ray Serve's attributes."""
+    report, now = current_table_cache().fetch().status, overview()
+    return ServeStatus(report, dict.fromkeys(now.http_nodes, ProxyStatus.HEALTHY), now.applications)
 
 
 def get_app_handle(name: str = DEFAULT_APP) -> Handle:
@@ -112,5 +138,5 @@ def get_deployment_handle(deployment_name: str, app_name: str | None = None) -> 
     if len(keys) != 1:
         known = [f"{key.deployment} in {key.app}" for key in keys or targets if not key.identity]
         problem = "several apps have a" if keys else "there is no"
-        raise InvalidRequest(f"{problem} deployment {deployment_name!r}; there are {known}")
+        raise UnknownDeployment(f"{problem} deployment {deployment_name!r}; there are {known}")
     return (targets[keys[0]].traits.handle_class or DeploymentHandle)(keys[0])

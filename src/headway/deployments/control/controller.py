@@ -12,11 +12,19 @@ from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from headway.deployments.control.defaults import with_default_logging
+from headway.deployments.control.history import DeployHistory
 from headway.deployments.control.metrics import MetricsAggregator
-from headway.deployments.control.protocol import ControllerProtocol, DeploymentTotals
+from headway.deployments.control.protocol import (
+    ControllerProtocol,
+    DeploymentTotals,
+    Overview,
+    server_node,
+)
 from headway.deployments.control.replica_set import ReplicaSet, SavedReplicaSet, resources_of
 from headway.deployments.control.supervision import DIED
 from headway.deployments.control.system_actors import CONTROLLER, SavedState
+from headway.deployments.logging_config import LoggingConfig
 from headway.deployments.options import MAX_REPLICAS
 from headway.deployments.replica.replica import ReplicaInfo
 from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, RoutingTable
@@ -41,6 +49,9 @@ class _SavedApps(NamedTuple):
     apps: dict[str, AppSpec]
     sets: list[SavedReplicaSet]
     deaths: list[dict[str, Any]]
+    history: DeployHistory
+    ports: dict[tuple[str, int], str]
+    logging_config: LoggingConfig | None
 
 
 class Controller(ControllerProtocol):
@@ -50,6 +61,9 @@ class Controller(ControllerProtocol):
         self._saved = saved
         self._apps: dict[str, AppSpec] = {}  # those in service, with the prefixes that they got
         self._deaths = deque[dict[str, Any]](maxlen=DEATHS_KEPT)
+        self._history = DeployHistory()
+        self._ports: dict[tuple[str, int], str] = {}  # the node of each host and port
+        self._logging_config: LoggingConfig | None = None
         self._reserved_prefixes: dict[str, str | None] = {}  # of the apps that are starting
         self._serving: dict[DeploymentKey, ReplicaSet] = {}  # by name, and also by pinned key
         self._sets: list[ReplicaSet] = []  # also those that are draining
@@ -97,16 +111,41 @@ class Controller(ControllerProtocol):
         await self._metrics.poll_replicas(r for each in self._sets for r in each.polled_replicas())
         return self._metrics.totals(r for each in self._sets for r in each.polled_replicas())
 
+    async def overview(self) -> Overview:
+        versions = defaultdict[str, list[Any]](list)
+        for each in self._sets:
+            versions[each.spec.key.app].append((each.spec.key.deployment, each.overview()))
+        apps = {name: self._history.overview(name, versions[name]) for name in self._history.apps}
+        nodes = {*self._ports.values(), *map(server_node, self._servers)}
+        return Overview(apps, nodes, set(self._ports))
+
+    async def record_port(self, host: str, port: int, node: str) -> None:
+        # One process has all the ports, on the node of the program that opened the first.
+        self._ports[host, port] = next(iter(self._ports.values()), node)
+        self._save()
+
+    async def set_default_logging(self, config: LoggingConfig) -> None:
+        self._logging_config = config
+        self._save()
+
     async def deploy(self, app: AppSpec) -> RoutingTable:
+        app = with_default_logging(app, self._logging_config)
         self._interrupt(app.name)
         async with self._lock(app.name):
             prefix = self._reserved_prefixes[app.name] = self._choose_prefix(app)
+            self._history.begin(app.name)
             try:
                 replaced = await self._roll_out(app)
+            except Exception as error:
+                running = self._sets_of(app.name)
+                absent = [s.key.deployment for s in app.deployments if s.pinned not in running]
+                self._history.fail(app.name, str(error) or repr(error), absent, set(self._apps))
+                raise
             finally:
                 del self._reserved_prefixes[app.name]
             entrypoint = replace(app.entrypoint, route_prefix=prefix)
             self._apps[app.name] = replace(app, entrypoint=entrypoint)
+            self._history.succeed(app.name)
             self._notify()
             await self._retire(replaced)
             return self._current()
@@ -115,16 +154,23 @@ class Controller(ControllerProtocol):
         self._interrupt(name)
         async with self._lock(name):
             self._apps.pop(name, None)
+            self._history.begin_deleting(name)
             await self._retire(list(self._sets_of(name).values()))
+            self._history.forget(name)
             return self._current()
 
     async def delete_all(self) -> RoutingTable:
-        await asyncio.gather(*map(self.delete, {*self._apps, *self._locks}))
+        self._ports, self._logging_config = {}, None
+        self._notify()
+        await asyncio.gather(*map(self.delete, {*self._history.apps, *self._locks}))
         return self._current()
 
     def _recover(self, state: _SavedApps) -> None:
         """Keeps running replicas. Those that an unfinished change started or replaced drain."""
         self._apps = state.apps
+        self._history, self._ports = state.history, state.ports
+        self._history.recover(set(state.apps))
+        self._logging_config = state.logging_config
         self._deaths += state.deaths
         self._record_death(None, ReplicaInfo(state.pid, current_backend().node, None), DIED)
         specs = {spec.pinned: spec for app in state.apps.values() for spec in app.deployments}
@@ -331,5 +377,6 @@ class Controller(ControllerProtocol):
         if self._retry:
             self._retry.cancel()
         sets = [each.saved() for each in self._sets]
-        if not self._saved.save(_SavedApps(os.getpid(), self._apps, sets, list(self._deaths))):
+        apps = os.getpid(), self._apps, sets, list(self._deaths), self._history
+        if not self._saved.save(_SavedApps(*apps, self._ports, self._logging_config)):
             self._retry = asyncio.get_running_loop().call_later(SAVE_AGAIN_SECONDS, self._save)

@@ -1,8 +1,10 @@
 """The calls that the controller takes. Its callers import this, and not the controller itself."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from headway.deployments.control.status import ApplicationStatusOverview
+from headway.deployments.logging_config import LoggingConfig
 from headway.deployments.specs import AppSpec, DeploymentKey, RoutingTable
 from headway.telemetry.stats import MetricLabels, RequestStats, StatsSnapshot
 
@@ -19,6 +21,23 @@ class DeploymentTotals(StatsSnapshot):
     """Replicas that did not answer in time, so that their part is from an earlier collection."""
 
 
+class Overview(NamedTuple):
+    applications: dict[str, ApplicationStatusOverview]
+    http_nodes: set[str]
+    """The nodes on which a port or a server answers."""
+    ports: set[tuple[str, int]]
+    """The hosts and ports that `serve.start` and `serve.run` have opened."""
+
+
+def server_name(pid: int, node: str) -> str:
+    """How an HTTP server names itself in `poll_table`."""
+    return f"process {pid} on {node}"
+
+
+def server_node(name: str) -> str:
+    return name.partition(" on ")[2]
+
+
 class ControllerProtocol(Protocol):
     """Each call that changes an app returns the table that shows the change."""
 
@@ -27,7 +46,15 @@ class ControllerProtocol(Protocol):
 
     async def delete(self, name: str) -> RoutingTable: ...
 
-    async def delete_all(self) -> RoutingTable: ...
+    async def delete_all(self) -> RoutingTable:
+        """Also forgets the ports and the default logging config."""
+
+    async def overview(self) -> Overview: ...
+
+    async def record_port(self, host: str, port: int, node: str) -> None: ...
+
+    async def set_default_logging(self, config: LoggingConfig) -> None:
+        """For the deployments of later deploys that have no config of their own, or their app's."""
 
     async def poll_table(self, known_version: int, server: str | None = None) -> RoutingTable:
         """A long poll for a newer table. An HTTP server names itself, for `wait_for_servers`."""

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
-from headway.deployments.control import supervision
+from headway.deployments.control import history, supervision
 from headway.deployments.control.metrics import MetricsAggregator, PolledReplica
+from headway.deployments.control.status import DeploymentStatusOverview, ReplicaState
 from headway.deployments.control.system_actors import (
     NAMESPACE,
     call_control,
@@ -35,11 +37,18 @@ PROPAGATION_SECONDS = {False: 0.1, True: 0.5}
 """How long routers get to receive a table and report back, on one machine and on a cluster."""
 RECONNECT_SECONDS = 2
 """How long routers get to find a restarted controller."""
+_STATES = {
+    "starting": ReplicaState.STARTING,
+    "ready": ReplicaState.RUNNING,
+    "unresponsive": ReplicaState.RECOVERING,
+    "stopping": ReplicaState.STOPPING,
+}
 
 
 @dataclass(eq=False)
 class _ManagedReplica:
     serial: int
+    rank: int
     planned_node: str | None
     state: Literal["starting", "ready", "unresponsive", "stopping"] = "starting"
     actor: ObjectRef | None = None
@@ -60,8 +69,8 @@ class SavedReplicaSet(NamedTuple):
     wanted: int
     metadata: Metadata | None
     in_service: bool
-    replicas: list[tuple[int, str | None, ReplicaInfo | None, bool]]
-    """Each replica's serial, planned node and info, and whether it is stopping."""
+    replicas: list[tuple[int, int, str | None, ReplicaInfo | None, bool]]
+    """Each replica's serial, rank, planned node and info, and whether it is stopping."""
 
 
 @dataclass(eq=False)
@@ -88,7 +97,8 @@ class ReplicaSet:
         self._scaling_from_zero = False  # from when no replica is wanted until one is ready again
         self._failures = 0  # consecutive failed starts
         self._problem = ""  # why the last of them failed, in one line
-        self._error: Exception | None = None  # the same in full, until the options change
+        self._error: Exception | None = None  # what fails a deploy, until the options change
+        self._change = history.UPDATE  # why the replicas last differed from those wanted
         self._changed = asyncio.Event()
         self._reports: dict[str, tuple[float, float]] = {}  # each router's load, and its time
         self._scaling: asyncio.Task[None] | None = None
@@ -105,7 +115,8 @@ class ReplicaSet:
 
     def saved(self) -> SavedReplicaSet:
         replicas = [
-            (r.serial, r.planned_node, r.info, r.state == "stopping") for r in self._replicas
+            (r.serial, r.rank, r.planned_node, r.info, r.state == "stopping")
+            for r in self._replicas
         ]
         fields = self.spec, self._environment, self._spread_group, self._wanted, self.metadata
         return SavedReplicaSet(*fields, self._in_service, replicas)
@@ -116,9 +127,10 @@ class ReplicaSet:
         self._in_service = saved.in_service
         self._reconnected_at = time.monotonic() + RECONNECT_SECONDS
         wanted = self._clamp_to_options(saved.wanted)
-        for serial, node, info, is_stopping in saved.replicas:
+        for serial, rank, node, info, is_stopping in saved.replicas:
             is_kept = info and not is_stopping and len(self._ready()) < wanted
-            replica = _ManagedReplica(serial, node, "ready" if is_kept else "stopping", info=info)
+            replica = _ManagedReplica(serial, rank, node, "ready" if is_kept else "stopping")
+            replica.info = info
             replica.actor = find_actor(replica.actor_name)
             if replica.actor:
                 self._spawn(replica, self._supervise(replica, replica.actor, self._adopt))
@@ -137,7 +149,7 @@ class ReplicaSet:
         """Applies options that need no new replicas. Raises if a replica refuses them."""
         if spec == self.spec:
             return
-        self.spec, self._error = spec, None
+        self.spec, self._error, self._change = spec, None, history.UPDATE
         for polled in self.polled_replicas():
             polled.key = spec.key
         started = [each for each in self._replicas if each.info and each.state != "stopping"]
@@ -213,15 +225,28 @@ class ReplicaSet:
             "error": self._problem if self._failures else None,
         }
 
+    def overview(self) -> DeploymentStatusOverview:
+        states = Counter(_STATES[replica.state].value for replica in self._replicas)
+        change, is_over = self._change, len(self._ready()) >= self._wanted
+        if self._closing:
+            change, is_over = history.DELETION, False
+        elif self._in_service and self._failures:
+            change = history.FAILED_START._replace(message=self._problem)
+        elif states[ReplicaState.RECOVERING]:
+            change = history.FAILED_CHECK._replace(message="a replica does not answer")
+        elif change is history.DOWNSCALE:
+            is_over = not states[ReplicaState.STOPPING]
+        return change.overview(dict(states), is_over=is_over)
+
     def _ready(self) -> list[_ManagedReplica]:
         return [replica for replica in self._replicas if replica.state == "ready"]
 
-    def _clamp_to_options(self, count: int) -> int:
+    def _clamp_to_options(self, wanted: int) -> int:
         scaling = self.spec.options.autoscaling_config
-        return scaling._clamp(count) if scaling else self.spec.options.num_replicas
+        return scaling._clamp(wanted) if scaling else self.spec.options.num_replicas
 
-    async def _until_ready(self, count: int) -> None:
-        while len(self._ready()) < min(count, self._wanted):
+    async def _until_ready(self, number: int) -> None:
+        while len(self._ready()) < min(number, self._wanted):
             if self._error:
                 raise self._error
             await self._changed.wait()
@@ -238,9 +263,9 @@ class ReplicaSet:
         self._scaling_from_zero |= not wanted
         active = [replica for replica in self._replicas if replica.state != "stopping"]
         for _ in range(wanted - len(active)):
-            replica = _ManagedReplica(next(self._serials), self._vacant_node())
+            replica = _ManagedReplica(next(self._serials), self._vacant_rank(), self._vacant_node())
             self._spawn(replica, self._launch(replica))
-        for replica in sorted(active, key=lambda replica: replica.state != "ready")[wanted:]:
+        for replica in sorted(active, key=lambda r: (r.state != "ready", r.rank))[wanted:]:
             replica.state = "stopping"
             replica.task.cancel()
 
@@ -248,6 +273,10 @@ class ReplicaSet:
         replica.task = asyncio.create_task(lifecycle)
         replica.task.add_done_callback(lambda _: self._remove(replica))
         self._replicas.append(replica)
+
+    def _vacant_rank(self) -> int:
+        taken = {each.rank for each in self._replicas if each.state != "stopping"}
+        return next(rank for rank in count() if rank not in taken)
 
     def _vacant_node(self) -> str | None:
         taken = Counter(each.planned_node for each in self._replicas if each.state != "stopping")
@@ -265,11 +294,12 @@ class ReplicaSet:
             memory=self.spec.traits.memory,
         )
         if self._failures:
-            await asyncio.sleep(min(0.1 * 2 ** min(self._failures, 20), MAX_BACKOFF_SECONDS))
+            rounds = min(self._failures / max(1, self._wanted), 20)
+            await asyncio.sleep(min(0.1 * 2**rounds, MAX_BACKOFF_SECONDS))
         try:
             actor = replica.actor = start_actor(Replica, (), options, self.spec.key.deployment)
         except (HeadwayError, ValueError) as error:  # such as a runtime_env that is refused
-            self._record_failure(error)
+            self._record_failure(error, may_retry=False)
             self._replace(replica)
             return
         await self._supervise(replica, actor, self._start)
@@ -287,6 +317,7 @@ class ReplicaSet:
                 on_ping = partial(self._on_ping, replica)
                 failure = await supervision.watch_replica(actor, lambda: self.spec, on_ping)
                 self._on_death(self.spec.key, replica.info, failure.cause)
+                self._change = history.FAILED_CHECK._replace(message=failure.cause)
                 if failure.can_drain:
                     self._replace(replica)
                     await self._stop(replica, actor)
@@ -303,9 +334,10 @@ class ReplicaSet:
             while spec is not self.spec:  # `reconfigure` skips starting replicas
                 await call_control(actor, Replica.configure, spec := self.spec)
         except RayError as error:
-            self._record_failure(supervision.deployment_error(error, self.spec, "could not start"))
+            failure = supervision.deployment_error(error, self.spec, "could not start")
+            self._record_failure(failure, may_retry=not self.spec.traits.is_built_in)
             if self._in_service:
-                logger.warning("%s", self._error)
+                logger.warning("%s", failure)
             return False
         replica.state, replica.info, self.metadata = "ready", info, info.metadata
         self._failures, self._scaling_from_zero = 0, False
@@ -327,11 +359,16 @@ class ReplicaSet:
             replica.state = "ready" if is_answering else "unresponsive"
             self._notify()
 
-    def _record_failure(self, error: Exception) -> None:
+    def _record_failure(self, error: Exception, *, may_retry: bool) -> None:
+        """A user's constructor may fail by chance, so a deploy gives it several attempts."""
         self._failures += 1
         if isinstance(error, DeploymentUnavailableError):  # no quick retry will mend this
             self._failures = max(self._failures, MAX_START_FAILURES)
-        self._error, self._problem = error, supervision.last_line(error)
+        self._problem = supervision.last_line(error)
+        attempts = MAX_START_FAILURES * max(1, self._wanted)
+        limit = min(attempts, self.spec.options.max_constructor_retry_count) if may_retry else 1
+        if self._failures >= limit:
+            self._error = error
 
     def _replace(self, replica: _ManagedReplica) -> None:
         """Takes a replica out of service, and starts another if one is still wanted."""
@@ -361,6 +398,7 @@ class ReplicaSet:
         while config := self.spec.options.autoscaling_config:
             now, load = time.monotonic(), self._load()
             if (wanted := scaler.decide(config, self._wanted, load, now)) != self._wanted:
+                self._change = history.UPSCALE if wanted > self._wanted else history.DOWNSCALE
                 self._resize(wanted)
             if not load and wanted == config.min_replicas:
                 return

@@ -1,0 +1,71 @@
+"""A deployment's options, and what its code can find out about them."""
+
+import pytest
+
+
+class Shop:
+    def __call__(self):
+        return "open"
+
+
+def test_a_deployment_shows_its_options(serve, load):
+    plain = serve.deployment(Shop)
+    assert (plain.name, plain.func_or_class, repr(plain)) == ("Shop", Shop, "Deployment(name=Shop)")
+    assert (plain.num_replicas, plain.max_ongoing_requests, plain.max_queued_requests) == (1, 5, -1)
+    assert plain.user_config is plain.logging_config is None
+
+    options = {
+        "name": "Store",
+        "num_replicas": 3,
+        "max_ongoing_requests": 7,
+        "max_queued_requests": 9,
+        "user_config": {"tax": 1},
+        "ray_actor_options": {"num_cpus": 0.5},
+    }
+    changed = plain.options(**options, logging_config={"log_level": 10})
+    assert {name: getattr(changed, name) for name in options} == options
+    assert changed.logging_config["log_level"] == "DEBUG"
+    assert plain.num_replicas == 1
+    cleared = changed.options(user_config=None, logging_config=None, num_replicas=None)
+    assert (cleared.user_config, cleared.logging_config, cleared.num_replicas) == (None, None, 3)
+
+    scaling = load("serve.config").AutoscalingConfig(
+        max_replicas=4, upscaling_factor=0.5, metrics_interval_s=1, aggregation_function="max"
+    )
+    harmless = {"graceful_shutdown_wait_loop_s": 1, "rolling_update_percentage": 0.5}
+    assert serve.deployment(autoscaling_config=scaling, **harmless)(Shop).name == "Shop"
+
+
+def test_a_wrong_option_raises_rays_class(serve):
+    for options, error in [
+        ({"colour": "red"}, TypeError),
+        ({"name": 7}, TypeError),
+        ({"version": "1"}, ValueError),
+        ({"num_replicas": 0}, ValueError),
+        ({"num_replicas": "many"}, ValueError),
+        ({"num_replicas": 2, "autoscaling_config": {"max_replicas": 2}}, ValueError),
+        ({"autoscaling_config": {"min_replicas": 2}}, ValueError),
+        ({"autoscaling_config": {"max_replicas": 2, "initial_replicas": 3}}, ValueError),
+        ({"autoscaling_config": {"upscaling_factor": 0}}, ValueError),
+        ({"max_queued_requests": 0}, ValueError),
+        ({"max_constructor_retry_count": 0}, ValueError),
+        ({"ray_actor_options": 3}, TypeError),
+        ({"ray_actor_options": {"name": "shop"}}, ValueError),
+        ({"logging_config": 3}, ValueError),
+        ({"logging_config": {"colour": "red"}}, ValueError),
+        ({"logging_config": {"log_level": 11}}, ValueError),
+        ({"logging_config": {"encoding": "XML"}}, ValueError),
+    ]:
+        with pytest.raises(error):
+            serve.deployment(**options)(Shop)
+        with pytest.raises(error):
+            serve.deployment(Shop).options(**options)
+
+
+def test_a_deployment_is_not_its_class(serve):
+    with pytest.raises(RuntimeError):
+        serve.deployment(Shop)()
+    with pytest.raises(RuntimeError):
+
+        class Kiosk(serve.deployment(Shop)):
+            pass
