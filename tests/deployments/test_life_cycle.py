@@ -257,14 +257,13 @@ def test_an_app_outlives_its_script_whose_next_run_restarts_only_what_was_edited
         serve.run(Edited.bind(Stable.bind()))
     """
     pids = []
-    for word, comment in [("ebb", ""), ("ebb", "\n"), ("flood", "")]:
+    for word, comment in [("ebb", ""), ("flood", "\n")]:
         (tmp_path / "words.py").write_text(f"def word(): return {word!r}")
         deployer = script(program.format(comment), runtime.address)
         assert deployer.wait() == 0, deployer.stdout.read()
         assert serve.get_app_handle().remote().result() == word
         pids.append(replicas("Stable") + replicas("Edited"))
-    assert pids[0] == pids[1]
-    assert (pids[2][0], pids[2][1] == pids[0][1]) == (pids[0][0], False)
+    assert (pids[1][0], pids[1][1] == pids[0][1]) == (pids[0][0], False)
 
 
 def test_a_changed_enum_is_a_new_version():

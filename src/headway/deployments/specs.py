@@ -64,7 +64,8 @@ class DeploymentSpec:
     traits: DeploymentTraits
     checks_health: bool
     takes_http: bool
-    """Whether it reads whole HTTP requests, through an ingress or as a Starlette `Request`."""
+    """Whether it reads whole HTTP requests, through an ingress or as a Starlette `Request`, or
+    takes no argument."""
     uses: tuple[str, ...]
     """The deployments that it has handles to."""
 
@@ -80,8 +81,13 @@ class Entrypoint:
     priority: float | None
     route_prefix: str | None
     needs_body: bool
+    has_ingress: bool
     flow: tuple[tuple[str, str], ...]
     """The edges of a declared graph, from the deployment that gives a value to its consumer."""
+    digest: str = ""
+    """Of the app's code and options, by which the next `serve.run` knows the app as unchanged."""
+    restarts: int = 0
+    """How often the app was run again unchanged. It is part of its users' deployments' versions."""
 
 
 @dataclass(frozen=True)

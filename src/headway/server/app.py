@@ -8,7 +8,7 @@ from functools import cache
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from headway.deployments.routing.table_cache import RoutingTableCache
@@ -29,6 +29,7 @@ from headway.server.routes.batches import BatchRoutes
 from headway.server.routes.metrics import MetricsCollector, MetricsSnapshot
 from headway.server.routes.models import ModelEndpoint
 from headway.server.routes.responses import ResponseRoutes
+from headway.server.transport.websocket import TAKES_WEBSOCKET
 
 MAX_QUEUED = 1024
 """The most requests that wait for one deployment, beyond those that its replicas have."""
@@ -42,12 +43,13 @@ def create_app(
     jobs = JobService(store, table_cache)
     responses = ResponseStore(store)
     catalogue = Catalogue(table_cache)
+    apps = AppRoute(catalogue)
     collector = MetricsCollector(table_cache, jobs)
 
     @asynccontextmanager
-    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+    async def lifespan(app: Starlette) -> AsyncIterator[dict[str, object]]:
         async with jobs.running(), responses.running():
-            yield
+            yield {TAKES_WEBSOCKET: apps.takes_websocket}
 
     async def list_models(request: Request) -> Response:
         """Lists the served models."""
@@ -65,6 +67,13 @@ def create_app(
             return JsonResponse({"status": "ok"})
         reply = ErrorReply(503, f"{problem or 'a deployment has no ready replica'}; see /status")
         return error_response(request.scope, reply)
+
+    async def is_listening(request: Request) -> Response:
+        return PlainTextResponse("success")
+
+    async def prefixes(request: Request) -> Response:
+        served = table_cache.table.entrypoints.items()
+        return JsonResponse({app.route_prefix: name for name, app in served if app.route_prefix})
 
     async def status(request: Request) -> Response:
         """Lists the deployments and their replicas, and describes the cluster."""
@@ -102,8 +111,9 @@ def create_app(
         Route("/metrics", metrics),
     ]
     dashboard = DashboardRoutes(table_cache, jobs, collector).routes()
+    as_in_ray = [Route("/-/healthz", is_listening), Route("/-/routes", prefixes)]
     return Starlette(
-        routes=[AppRoute(catalogue), *routes, Route("/openapi.json", openapi), *dashboard],
+        routes=[apps, *routes, Route("/openapi.json", openapi), *dashboard, *as_in_ray],
         middleware=[] if keys is None else [Middleware(RequireKey, keys)],
         exception_handlers=ERROR_HANDLERS,
         lifespan=lifespan,

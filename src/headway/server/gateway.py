@@ -16,6 +16,7 @@ from headway.runtime.session import current_backend
 from headway.server.app import MAX_QUEUED, create_app
 from headway.server.keys import ApiKeys
 from headway.server.middleware.origins import CheckSites
+from headway.server.middleware.timeout import with_timeout
 from headway.server.routes.apps import warn_of_hidden_apps
 from headway.server.sites import AllowedSites
 from headway.server.transport.capacity import CapacityUsage
@@ -27,8 +28,8 @@ logger = logging.getLogger("headway.serve")
 RETRY_SECONDS = 1.0
 """The pause between attempts to reopen a port."""
 
-_PortGuards = dict[tuple[str, int], tuple[ApiKeys | None, AllowedSites]]
-"""What guards each open host and port."""
+_PortGuards = dict[tuple[str, int], tuple[ApiKeys | None, AllowedSites, float | None]]
+"""What guards each open host and port, and its default timeout."""
 
 
 @dataclass
@@ -36,6 +37,7 @@ class _Port:
     listener: Listener
     app: CheckSites
     keys: ApiKeys | None
+    timeout: float | None
     running: tuple[HttpServer, asyncio.Task[None]] | None = None
 
 
@@ -53,14 +55,22 @@ class Gateway:
             logger.warning("The process behind serve.run's ports died, and is being replaced")
         self._reopening = [asyncio.create_task(self._retry_open(*at)) for at in self._to_reopen]
 
-    async def open(self, host: str, port: int, keys: ApiKeys | None, sites: AllowedSites) -> None:
+    async def open(
+        self,
+        host: str,
+        port: int,
+        keys: ApiKeys | None,
+        sites: AllowedSites,
+        timeout: float | None = None,
+    ) -> None:
         """Binds a port, which refuses connections until `sync` so that it cannot pass for ready.
 
-        A port that is open keeps its keys, origins and hosts, unless it is given others.
+        A port that is open keeps its keys, origins and hosts, unless it is given others. It always
+        keeps its `timeout`, in seconds, which is for requests without `X-Timeout`.
         """
         self._reopen(host, port)
-        self._open(host, port, keys, sites)
-        bound = {at: (each.keys, each.app.sites) for at, each in self._bound.items()}
+        self._open(host, port, keys, sites, timeout)
+        bound = {at: (each.keys, each.app.sites, each.timeout) for at, each in self._bound.items()}
         self._saved.save(self._to_reopen | bound)
 
     async def _retry_open(self, host: str, port: int) -> None:
@@ -80,14 +90,16 @@ class Gateway:
             self._open(host, port, *guards)
             del self._to_reopen[host, port]
 
-    def _open(self, host: str, port: int, keys: ApiKeys | None, sites: AllowedSites) -> None:
+    def _open(
+        self, host: str, port: int, keys: ApiKeys | None, sites: AllowedSites, timeout: float | None
+    ) -> None:
         if (bound := self._bound.get((host, port))) is None:
             with ExitStack() as undo:
                 listener = undo.enter_context(closing(Listener(host, port)))
                 routes = create_app(self._table_cache, store_for(None, port), keys=keys)
                 undo.pop_all()
             app = CheckSites(routes, listener, sites, has_keys=keys is not None)
-            self._bound[host, port] = _Port(listener, app, keys)
+            self._bound[host, port] = _Port(listener, app, keys, timeout)
             if keys is None:
                 listener.warn_if_exposed("give serve.run an api_key or keys")
             return
@@ -107,7 +119,8 @@ class Gateway:
             self._watch = asyncio.create_task(watching, context=Context())
         for port in self._bound.values():
             if not port.running:
-                server = HttpServer(port.app, port.listener, usage=self._usage)
+                app = with_timeout(port.app, port.timeout)
+                server = HttpServer(app, port.listener, usage=self._usage)
                 port.running = server, asyncio.create_task(server.serve(), context=Context())
 
     async def close(self) -> None:

@@ -19,6 +19,8 @@ from headway.server.transport.capacity import reservation_of
 from headway.urgency import Urgency, parse_priority
 from headway.validation.values import renamed_fields
 
+RESPONSE_STARTS = {"http.response.start", "websocket.accept", "websocket.http.response.start"}
+"""The types of the ASGI messages that have a response's headers."""
 _TIMING_KEY = "headway.timing"
 
 
@@ -99,7 +101,7 @@ def with_header(send: Send, name: bytes, value: Callable[[], str]) -> Send:
     """Wraps `send` to add a response header, whose value is computed as the response starts."""
 
     async def send_with_header(message: Message) -> None:
-        if message["type"] == "http.response.start":
+        if message["type"] in RESPONSE_STARTS:
             headers = [*message.get("headers", ()), (name, value().encode())]
             message = {**message, "headers": headers}
         await send(message)

@@ -1,11 +1,14 @@
 """Turns what `bind` made into an app's spec, and refuses what could not run."""
 
 import inspect
+import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from headway.deployments.errors import InvalidApp
 from headway.deployments.graph.execution import (
     INPUT,
     GraphHandle,
@@ -22,8 +25,10 @@ from headway.deployments.graph.nodes import (
     method_of,
 )
 from headway.deployments.graph.pickling import dumps, fingerprint
+from headway.deployments.options import MAX_ONGOING_REQUESTS
 from headway.deployments.replica.ingress import INGRESS
 from headway.deployments.routing.handle import DeploymentHandle
+from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, Entrypoint, HttpStyle
 from headway.exceptions import InvalidRequest
 from headway.runtime.core.batch_pool import batch_function
@@ -31,10 +36,17 @@ from headway.runtime.core.signatures import is_generator, methods_of
 from headway.runtime.session import current_backend
 from headway.urgency import parse_priority
 
-MAX_ONGOING_REQUESTS = 5
-_REQUEST = re.compile(r"(<class '|.*[lL]ist\[)?(starlette\.requests\.|fastapi\.)?Request('>|\])?")
+logger = logging.getLogger("headway.serve")
+
+_REQUEST_NAME = re.compile(r"req|(.*_)?request")
+_REQUEST_TYPE = re.compile(
+    r"(<class '|.*([lL]ist|Optional)\[)?"
+    r"((starlette|fastapi)\.(requests\.)?)?Request('>|\]| \| None)?"
+)
 
 Handle = DeploymentHandle | GraphHandle
+Override = Callable[[str, Deployment], Deployment]
+"""Given a deployment's name in its app, returns it with the options that it is to run with."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,39 +56,78 @@ class Deferred(GraphNode):
     compute: Callable[["AppBuilder"], object]
 
 
-def build(root: object, name: str, *, to_run: bool = False) -> tuple[AppSpec, Handle]:
-    """Without `to_run` the app is only to be drawn, and building it starts no runtime."""
+def build(
+    root: object, name: str, *, to_run: bool = False, override: Override | None = None
+) -> tuple[AppSpec, Handle]:
+    """Without `to_run` the app is only to be drawn, and building it starts no runtime.
+
+    If the app is running and nothing in it has changed, the user's deployments get new versions,
+    and so new replicas, as in Ray Serve. Built-in ones keep theirs, and the weights in them. So
+    does an app with an `override`, since applying a config file twice must change nothing.
+    """
     if isinstance(root, Deployment):
         raise TypeError(f"bind the deployment first: serve.run({root.name}.bind(...))")
     if not isinstance(root, Application | CallNode):
         raise TypeError(f"an app is what a deployment's bind returns; got {root!r:.60}")
-    builder = AppBuilder(name, to_run)
+    running = current_table_cache().fetch().entrypoints.get(name) if to_run else None
+    restarts = running.restarts if running else 0
+    app, handle = _build(root, AppBuilder(name, to_run, restarts, override))
+    is_unchanged = running and running.digest == app.entrypoint.digest
+    if is_unchanged and not override and _can_restart(app):
+        return _build(root, AppBuilder(name, to_run, restarts + 1, override))
+    return app, handle
+
+
+def _can_restart(app: AppSpec) -> bool:
+    """Whether the app has users' deployments, and room for a replica of each beside the old."""
+    users = [spec for spec in app.deployments if not spec.traits.is_built_in]
+    needed = Counter[str]()
+    for spec in users:
+        needed.update(spec.options.actor_options().demand.amounts())
+    free = current_backend().resources()[1] if needed else {}
+    if lacking := [name for name, amount in needed.items() if round(amount, 4) > free.get(name, 0)]:
+        logger.warning(
+            "The app %s is unchanged, and keeps its replicas, since no %s is free for new ones. "
+            "To restart it, delete it first.",
+            *(app.name, lacking[0]),
+        )
+    return bool(users) and not lacking
+
+
+def _build(root: Application | CallNode, builder: "AppBuilder") -> tuple[AppSpec, Handle]:
+    name = builder.app
     try:
         handle = builder.handle(root)
         if isinstance(handle, GraphHandle):
             handle = replace(handle, _app=name)
     except RecursionError:
         raise InvalidRequest("the app's arguments contain themselves, or nest too deeply") from None
-    deployment = (root if isinstance(root, Application) else root.application)._deployment
-    settings, specs = deployment._settings, list(builder.specs.values())
+    application = root if isinstance(root, Application) else root.application
+    deployment, settings = application._deployment, builder.add(application).options
+    specs = list(builder.specs.values())
     entrypoint = Entrypoint(
         dumps(handle, "the graph"),
         _http_style(deployment.func_or_class) if isinstance(root, Application) else "json",
         None if settings.priority is None else parse_priority(settings.priority),
         settings.route_prefix or "/",
         needs_body=_needs_argument(handle, deployment.func_or_class),
+        has_ingress=isinstance(root, Application) and hasattr(deployment.func_or_class, INGRESS),
         flow=_edges(handle._steps, specs) if isinstance(handle, GraphHandle) else (),
     )
+    parts = [(spec.key, spec.pinned, spec.options, spec.user_config) for spec in specs]
+    entrypoint = replace(entrypoint, digest=fingerprint(parts), restarts=builder.restarts)
     return AppSpec(name, specs, entrypoint, settings.route_prefix is not None), handle
 
 
 class AppBuilder:
     """Walks a bound app, and collects a spec for each deployment in it."""
 
-    def __init__(self, app: str, to_run: bool) -> None:
+    def __init__(self, app: str, to_run: bool, restarts: int, override: Override | None) -> None:
         self.specs: dict[object, DeploymentSpec] = {}
         self.app = app
         self.to_run = to_run
+        self.restarts = restarts
+        self._override = override
         self._names: set[str] = set()
         self._path: list[GraphNode] = []  # the nodes that are being built
         self._uses: list[list[str]] = [[]]  # what each deployment on the path uses
@@ -96,11 +147,7 @@ class AppBuilder:
         return (spec.traits.handle_class or DeploymentHandle)(spec.key)
 
     def _argument(self, node: GraphNode) -> object:
-        if not isinstance(node, Deferred):
-            return self.handle(node)
-        if self.to_run:
-            current_backend()  # starts the runtime, since the value may depend on the cluster
-        return node.compute(self)
+        return node.compute(self) if isinstance(node, Deferred) else self.handle(node)
 
     def add(self, node: Application) -> DeploymentSpec:
         """Adds a deployment once, and records that the one being built uses it."""
@@ -109,12 +156,16 @@ class AppBuilder:
         identity = node if inspect.isclass(deployment.func_or_class) else deployment
         if identity not in self.specs:
             name = self._unique_name(deployment.name)
+            if self._override:
+                deployment = self._override(name, deployment)
             self._enter(node)
             self._uses.append([])
             arguments = substitute((node._args, dict(node._kwargs)), GraphNode, self._argument)
             self._path.pop()
             uses = tuple(dict.fromkeys(self._uses.pop()))
             spec = _make_spec(DeploymentKey(self.app, name), deployment, arguments, uses)
+            if self.restarts and not spec.traits.is_built_in:
+                spec = replace(spec, version=fingerprint((spec.version, self.restarts)))
             duplicates = sum(other.version == spec.version for other in self.specs.values())
             pinned = DeploymentKey(self.app, deployment.name, f"{spec.version}-{duplicates}")
             self.specs[identity] = replace(spec, pinned=pinned)
@@ -172,7 +223,7 @@ def _make_spec(
     target, options, name = deployment.func_or_class, deployment._settings, key.deployment
     config = options.user_config
     if config is not None and not method_of(target, "reconfigure"):
-        raise InvalidRequest(f"{name} has a user_config, so it needs a method reconfigure(config)")
+        raise InvalidApp(f"{name} has a user_config, so it needs a method reconfigure(config)")
     members = methods_of(target).values() if inspect.isclass(target) else [target]
     batches = [int(pool.limits.max_size) for each in members if (pool := batch_function(each))]
     ongoing = options.max_ongoing_requests or max([MAX_ONGOING_REQUESTS, *batches])
@@ -209,10 +260,19 @@ def _needs_argument(handle: Handle, target: Any) -> bool:
     """Whether an HTTP request to the app must have a body."""
     if isinstance(handle, GraphHandle):
         return any(INPUT in step.sources for step in handle._steps)
+    named = [each for each in _parameters(target) if each.kind < each.VAR_POSITIONAL]
+    return any(each.default is each.empty for each in named)
+
+
+def _parameters(target: Any) -> list[inspect.Parameter]:
+    """Those of a deployment's `__call__`, without `self`."""
     call = method_of(target, "__call__")
     parameters = list(inspect.signature(call).parameters.values()) if call else []
-    named = [p for p in parameters[inspect.isclass(target) :] if p.kind < p.VAR_POSITIONAL]
-    return any(each.default is each.empty for each in named)
+    is_unbound = inspect.isclass(target) and not isinstance(
+        inspect.getattr_static(target, "__call__", None), staticmethod | classmethod
+    )
+    takes_self = is_unbound and parameters and parameters[0].kind < inspect.Parameter.VAR_POSITIONAL
+    return parameters[1:] if takes_self else parameters
 
 
 def _http_style(target: Any) -> HttpStyle | None:
@@ -220,8 +280,12 @@ def _http_style(target: Any) -> HttpStyle | None:
         return "asgi"
     if (call := method_of(target, "__call__")) is None:
         return None
-    for parameter in inspect.signature(call).parameters.values():
-        # As text, since annotations may be strings, and Starlette may not be imported.
-        if _REQUEST.fullmatch(str(parameter.annotation)):
-            return "asgi"
+    if not (parameters := _parameters(target)):
+        return "asgi"
+    first = parameters[0]
+    if first.annotation is first.empty and _REQUEST_NAME.fullmatch(first.name):
+        return "asgi"
+    # As text, since annotations may be strings, and Starlette may not be imported.
+    if any(_REQUEST_TYPE.fullmatch(str(each.annotation)) for each in parameters):
+        return "asgi"
     return "json-stream" if is_generator(call) else "json"

@@ -7,9 +7,13 @@ attributes, so pyproject.toml bounds both libraries.
 import hashlib
 import io
 import pickle
+import pkgutil
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context, ContextVar
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -28,21 +32,48 @@ _DERIVED = {
     "__pydantic_serializer__",
     "__pydantic_validator__",
 }
+_UNPICKLABLE = pickle.PicklingError, RuntimeError, TypeError
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
 
 class _AppPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle, extended to FastAPI apps. Each replica gets new locks of its own."""
+    """cloudpickle, extended to FastAPI apps. Each replica gets locks, thread pools and context
+    variables of its own."""
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:
             return reduce_code(obj)
         if type(obj) in _LOCKS:
             return _LOCKS[type(obj)], ()
+        if type(obj) is threading.local:
+            return threading.local, ()
+        if type(obj) is ThreadPoolExecutor:
+            workers, prefix = obj._max_workers, obj._thread_name_prefix
+            return ThreadPoolExecutor, (workers, prefix, obj._initializer, obj._initargs)
+        if type(obj) is ContextVar:
+            return _reduce_variable(obj)
         starlette = sys.modules.get("starlette.datastructures")
         if starlette and type(obj) is starlette.State:  # unpickling one recurses
             return starlette.State, ({name: obj[name] for name in obj},)
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        is_model = isinstance(obj, type) and vars(obj).get("__pydantic_complete__")
+        if is_model and reduced is not NotImplemented and len(reduced) > 2:
+            # A model holds the variables of the function that defined it, and no longer needs them.
+            reduced[2][0]["__pydantic_parent_namespace__"] = None
+        return reduced
+
+
+def _reduce_variable(variable: ContextVar[Any]) -> tuple[Any, ...]:
+    """A module's variable is imported, since a copy would not be the one that the module sets."""
+    for module_name, module in list(sys.modules.items()):
+        if module is not sys.modules["__main__"]:
+            for name, value in list(getattr(module, "__dict__", {}).items()):
+                if value is variable:
+                    return pkgutil.resolve_name, (f"{module_name}:{name}",)
+    try:
+        return partial(ContextVar, default=Context().run(variable.get)), (variable.name,)
+    except LookupError:
+        return ContextVar, (variable.name,)
 
 
 class _DeploymentPickler(_AppPickler):
@@ -101,7 +132,7 @@ def dumps(value: object, what: str) -> bytes:
     file = io.BytesIO()
     try:
         _DeploymentPickler(file).dump(value)
-    except (pickle.PicklingError, RuntimeError, TypeError) as error:
+    except _UNPICKLABLE as error:
         raise TypeError(
             f"{what} cannot be pickled: {error}. Make such things as open files and connections "
             "in the deployment's constructor"
@@ -116,7 +147,10 @@ def fingerprint(value: object) -> str:
     """
     file = io.BytesIO()
     pickler = _Fingerprinter(file)
-    pickler.dump(value)
+    try:
+        pickler.dump(value)
+    except _UNPICKLABLE:  # such as a connection in the module that replicas import the code from
+        file, pickler.imports_users_code = io.BytesIO(dumps(value, "a deployment")), True
     digest = hashlib.sha256(file.getbuffer())
     if pickler.imports_users_code:
         main = sys.modules["__main__"]

@@ -1,4 +1,4 @@
-"""Answers HTTP requests inside a replica, and turns a deployment's results into responses."""
+"""Answers HTTP requests inside a replica."""
 
 import asyncio
 import inspect
@@ -8,38 +8,39 @@ from math import inf
 from typing import Any
 
 from anyio import to_thread
-from pydantic_core import to_json
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headway.deployments.replica.ingress import INGRESS, bind_routes
+from headway.deployments.replica.ingress import INGRESS, app_of
 from headway.deployments.replica.invocation import Invoker
+from headway.deployments.replica.lifespan import lifespan_of
+from headway.deployments.replica.rendering import render, render_stream, teach_fastapi_arrays
+from headway.deployments.replica.websocket import ReplicaSocket
 from headway.runtime.core.signatures import is_generator
 from headway.telemetry import tracing
 from headway.urgency import current_urgency
 
-_END = object()
+SILENCE_SECONDS = 0.5
+"""How long the headers of server-sent events wait for the first, so that an error gets a status."""
+
+_Outbox = asyncio.Queue[list[Message] | None]
 
 
 async def asgi_method(
     instance: Any, call: Any, invoker: Invoker, lifespan: AsyncExitStack
 ) -> Callable[[Scope, bytes], AsyncIterator[list[Message]]]:
-    """The streaming method that answers an HTTP request with ASGI messages.
+    """The streaming method that answers an HTTP request or a WebSocket with ASGI messages.
 
-    It runs the class's ingress if it has one, or else `call`, which takes a Starlette request.
+    It runs the class's ingress if it has one, or else `call`, which takes a request or nothing.
     """
     state: dict[str, Any] = {}
     if not hasattr(instance, INGRESS):
         app = _as_asgi_app(call, invoker)
     else:
-        (app,) = getattr(instance, INGRESS)
-        if inspect.isfunction(app) and not inspect.signature(app).parameters:
-            app = app()
+        app = await app_of(instance)
+        teach_fastapi_arrays()
         to_thread.current_default_thread_limiter().total_tokens = inf  # slots are the only limit
-        if router := getattr(app, "router", None):
-            bind_routes(router, instance)
-            state |= await lifespan.enter_async_context(router.lifespan_context(app)) or {}
+        state = await lifespan.enter_async_context(lifespan_of(app))
     return lambda scope, body: _run_app(
         app, {**_with_trace_headers(scope), "state": dict(state)}, body
     )
@@ -56,85 +57,79 @@ def _with_trace_headers(scope: Scope) -> Scope:
 
 
 def _as_asgi_app(call: Any, invoker: Invoker) -> ASGIApp:
-    streams = is_generator(call)
+    streams, takes_request = is_generator(call), bool(inspect.signature(call).parameters)
     method = invoker.streaming(call) if streams else invoker.unary(call)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        result: Any = method(Request(scope, receive))
-        response = await render_stream(result) if streams else render(await result, text=True)
+        result: Any = method(Request(scope, receive)) if takes_request else method()
+        if not streams:
+            result = await result
+        is_stream = hasattr(type(result), "__anext__")
+        response = await render_stream(result) if is_stream else render(result)
         await response(scope, receive, send)
 
     return app
 
 
 async def _run_app(app: ASGIApp, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-    unread = [{"type": "http.request", "body": body}]
-    ready = asyncio.Queue[list[Message] | None](2)
-    held: list[Message] = []
-    own_errors = getattr(app, "exception_handlers", {}).keys() & {500, Exception}
-
-    async def receive() -> Message:
-        # A client that leaves cancels the call, so there is no disconnect to report.
-        return unread.pop() if unread else await asyncio.Future[Message]()
-
-    async def send(message: Message) -> None:
-        held.append(message)
-        # Starlette sends a 500 and then raises. That reply is held back, so that the server can
-        # choose the status from the error.
-        if message["type"] == "http.response.body" and (own_errors or held[0].get("status") != 500):
-            messages, held[:] = held[:], []
-            await ready.put(messages)
+    outbox: _Outbox = asyncio.Queue(2)
+    exchange = _Exchange(body, outbox) if scope["type"] == "http" else ReplicaSocket(outbox.put)
 
     async def run() -> None:
         try:
-            await app(scope, receive, send)
+            await app(scope, exchange.receive, exchange.send)
         finally:
             if not task.cancelling():
-                await ready.put(None)
+                await outbox.put(None)
 
     task = asyncio.create_task(run())
     try:
-        while messages := await ready.get():
+        while messages := await outbox.get():
             yield messages
         await task
-        if held:
-            yield held
+        if isinstance(exchange, _Exchange) and exchange.held:
+            yield exchange.held
     finally:
         task.cancel()
         await asyncio.wait([task])
 
 
-def render(value: object, *, text: bool) -> Response:
-    """JSON, unless it is a response or bytes already. With `text`, a string is plain text."""
-    if isinstance(value, Response):
-        return value
-    if isinstance(value, bytes):
-        return Response(value, media_type="application/octet-stream")
-    if text and isinstance(value, str):
-        return Response(value, media_type="text/plain")
-    return Response(_json(value), media_type="application/json")
+class _Exchange:
+    """One request's `receive` and `send`. A reply's start travels with its first bytes."""
+
+    def __init__(self, body: bytes, outbox: _Outbox) -> None:
+        self.held: list[Message] = []
+        self._unread: bytes | None = body
+        self._outbox = outbox
+        self._has_replied = asyncio.Event()
+
+    async def receive(self) -> Message:
+        if self._unread is not None:
+            body, self._unread = self._unread, None
+            return {"type": "http.request", "body": body, "more_body": False}
+        await self._has_replied.wait()  # a client that leaves before then cancels the call
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Message) -> None:
+        if message["type"] != "http.response.body":
+            self.held.append(message)
+            if _is_event_stream(message) and current_urgency().deadline is None:
+                asyncio.get_running_loop().call_later(SILENCE_SECONDS, self._send_start)
+            return
+        body = bytes(message.get("body", b""))  # a memoryview cannot be pickled
+        self.held.append({**message, "body": body})
+        # Starlette sends this 500 and then raises. It is held back, so that the server can choose
+        # the status from the error.
+        if self.held[0].get("status") != 500 or body != b"Internal Server Error":
+            messages, self.held = self.held, []
+            await self._outbox.put(messages)
+        if not message.get("more_body"):
+            self._has_replied.set()
+
+    def _send_start(self) -> None:
+        if len(self.held) == 1 and self._outbox.empty():
+            self._outbox.put_nowait([self.held.pop()])
 
 
-async def render_stream(items: AsyncIterator[Any]) -> Response:
-    """Text and bytes go as they are, and other items as JSON lines. An error before the first
-    item is raised here, so that it gets a status."""
-    first = await anext(items, _END)
-
-    async def pieces() -> AsyncIterator[str | bytes]:
-        item = first
-        while item is not _END:
-            yield item if isinstance(item, str | bytes) else _json(item) + b"\n"
-            item = await anext(items, _END)
-
-    is_text = isinstance(first, str | bytes)
-    return StreamingResponse(pieces(), media_type="text/plain" if is_text else "application/jsonl")
-
-
-def _json(value: object) -> bytes:
-    return to_json(value, fallback=_as_list, inf_nan_mode="null")
-
-
-def _as_list(value: Any) -> Any:
-    if not hasattr(value, "tolist"):  # as arrays and tensors have
-        raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
-    return value.tolist()
+def _is_event_stream(start: Message) -> bool:
+    return any(value.startswith(b"text/event-stream") for _, value in start.get("headers", ()))

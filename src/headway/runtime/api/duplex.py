@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, cast
 
+from headway.runtime.backend import RuntimeBackend
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import DUPLEX
@@ -62,9 +63,7 @@ class DuplexStream:
         return self._first[0] if self._first else await self.call
 
     def post(self, message: object) -> None:
-        payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        with self._backend.loop:
-            self._backend.calls.post(self.call, payload)
+        _post(self._backend, self.call, message)
 
     def close(self) -> None:
         self._backend.cancel(self.call, force=False, recursive=True)
@@ -76,5 +75,23 @@ def accept(receiver: Receiver) -> Callable[[object], None]:
     post = scope and scope.post
     if not (scope and post):
         raise RuntimeError("only a call that a DuplexStream made can accept one")
-    scope.when_posted = lambda payload: receiver(pickle.loads(payload))
+    listen(receiver)
     return lambda message: post(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+
+def listen(receiver: Receiver) -> None:
+    """Receives what the caller of the current call posts. A streaming call answers by yielding."""
+    scope = current_scope.get()
+    assert scope
+    scope.when_posted = lambda payload: receiver(pickle.loads(payload))
+
+
+def post(call: ObjectRef, message: object) -> None:
+    """Sends a message to a call of this process's. It is lost unless the call listens by then."""
+    _post(current_backend(), call, message)
+
+
+def _post(backend: RuntimeBackend, call: ObjectRef, message: object) -> None:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    with backend.loop:
+        backend.calls.post(call, payload)

@@ -19,6 +19,7 @@ _NO_KEY = ErrorReply(
 _NO_ADMIN = ErrorReply(
     403, "this route needs a key that has admin = true in the keys file", code="admin_key_required"
 )
+_OPEN_PATHS = ("/health", "/-/healthz", "/dashboard", "/dashboard/")
 
 
 class Access(Enum):
@@ -34,9 +35,9 @@ class Access(Enum):
 def access_to(path: str) -> Access:
     """A path that is not `ANY_KEY` is the server's own, and never goes to a user's app."""
     path = path.removesuffix("\n")  # the router's patterns end in $, which overlooks one
-    if path in ("/health", "/dashboard", "/dashboard/") or path.startswith("/dashboard/static/"):
+    if path in _OPEN_PATHS or path.startswith("/dashboard/static/"):
         return Access.OPEN
-    if path in ("/status", "/metrics") or path.startswith("/dashboard/"):
+    if path in ("/status", "/metrics", "/-/routes") or path.startswith("/dashboard/"):
         return Access.ADMIN
     return Access.ANY_KEY
 

@@ -19,6 +19,7 @@ _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.contai
 """No web site can own one of these names."""
 _ADDRESS = re.compile(r"\d+(\.\d+){3}|\[[\da-f:.]+\]")
 _BROWSER_HEADERS = (b"origin", b"sec-fetch-site")
+_NAME_THE_ORIGIN = "; name the origin in --allowed-origins, or in serve.run's allowed_origins"
 _EXPOSED = ("Retry-After", "Server-Timing", "X-Best-Priority", "X-Request-Id", "X-Truncated-Inputs")
 
 
@@ -49,7 +50,9 @@ class CheckSites:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if self._is_enabled and (refusal := self._refusal(scope)):
+        if (self._is_enabled and (refusal := self._refusal(scope))) or (
+            scope["type"] == "websocket" and (refusal := self._socket_refusal(scope))
+        ):
             app = error_response(scope, refusal)
         await app(scope, receive, send)
 
@@ -63,8 +66,15 @@ class CheckSites:
             is_browser |= name in _BROWSER_HEADERS
         if is_browser and not self._has_keys and (page := self._foreign_page(Headers(scope=scope))):
             message = f"this server has no key, so pages from {page!r:.100} may not call it"
-            advice = "; name the origin in --allowed-origins, or in serve.run's allowed_origins"
-            return ErrorReply(403, message + advice, code="origin_not_allowed")
+            return ErrorReply(403, message + _NAME_THE_ORIGIN, code="origin_not_allowed")
+        return None
+
+    def _socket_refusal(self, scope: Scope) -> ErrorReply | None:
+        """CORS does not cover WebSockets, so every server checks their origins itself."""
+        headers = Headers(scope=scope)
+        if "origin" in headers and (page := self._foreign_page(headers)):
+            message = f"pages from {page!r:.100} may not open a WebSocket here"
+            return ErrorReply(403, message + _NAME_THE_ORIGIN, code="origin_not_allowed")
         return None
 
     def _foreign_page(self, headers: Headers) -> str | None:

@@ -6,13 +6,14 @@ import secrets
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from http import HTTPMethod
+from http import HTTPMethod, HTTPStatus
 from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.server.keys import PRINCIPAL_KEY
 from headway.server.middleware.auth import Access, access_to
+from headway.server.request import RESPONSE_STARTS
 from headway.telemetry import tracing
 from headway.urgency import Origin, Urgency, adopt_urgency
 
@@ -85,7 +86,7 @@ class TrackRequests:
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             await self.app(scope, receive, send)
             return
         given = next((value for name, value in scope["headers"] if name == REQUEST_ID), b"")
@@ -101,8 +102,8 @@ class TrackRequests:
         adopt_urgency(urgency)  # never reset: uvicorn logs a failure after this has returned
 
         async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                record.status = message["status"]
+            if message["type"] in RESPONSE_STARTS:
+                record.status = message.get("status", HTTPStatus.SWITCHING_PROTOCOLS.value)
                 message = {**message, "headers": _with_id(message.get("headers", ()), id)}
                 if span:
                     span.set(_timings(message["headers"]))
@@ -136,7 +137,8 @@ def _timings(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, float]:
 
 
 def _method_and_route(scope: Scope) -> tuple[str, str]:
-    method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "HTTP"
+    method = scope.get("method", "GET")  # a WebSocket's scope has none
+    method = method if method in HTTPMethod.__members__ else "HTTP"
     if app := scope.get("served_app"):
         return method, app.prefix or "/"
     return method, getattr(scope.get("route"), "path_format", "")

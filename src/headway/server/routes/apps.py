@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import BaseRoute, Match
 from starlette.types import Message, Receive, Scope, Send
 
-from headway.deployments.replica.asgi import render, render_stream
+from headway.deployments.replica.rendering import render_json, render_stream
 from headway.deployments.specs import RoutingTable
 from headway.exceptions import DeadlineExceeded, HeadwayError
 from headway.hosting.catalogue import Catalogue, ServedApp
@@ -24,6 +24,7 @@ from headway.server.middleware.auth import Access, access_to
 from headway.server.middleware.tracking import set_request_urgency
 from headway.server.request import UrgencyHeaders, read_body, start_timing, while_connected
 from headway.server.routes import batches, responses
+from headway.server.routes.websockets import SocketRelay
 from headway.server.transport.capacity import reservation_of
 
 logger = logging.getLogger("headway.serve")
@@ -33,9 +34,10 @@ MAX_UPLOAD_BYTES = 128 * 2**20
 _UNBUFFERED = b"x-accel-buffering", b"no"
 """Without this header, nginx holds a response of unknown length back until its buffer is full."""
 _ONLY_POST = (
-    "this app takes a JSON body by POST; for whole requests, give its root an ingress, or the "
-    "annotation `request: Request`"
+    "this app takes a JSON body by POST; for whole requests, give its root an ingress, or a "
+    "parameter `request: Request`"
 )
+_MODEL_ID_HEADERS = {b"serve_multiplexed_model_id", b"serve-multiplexed-model-id"}
 _MODEL_PATHS = {"/openapi.json", *METHODS}
 _MODEL_PREFIXES = tuple(f"{path}/" for path in ("/v1/models", responses.PREFIX, *batches.PREFIXES))
 """An app may use these prefixes, and `_MODEL_PATHS`, only while no model is served."""
@@ -43,6 +45,7 @@ _FORWARDED_SCOPE = (
     *("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string"),
     *("headers", "client", "server"),
 )
+_FORWARDED_SOCKET_SCOPE = {*_FORWARDED_SCOPE, "subprotocols", "extensions"} - {"method"}
 _finishing: set[asyncio.Task[None]] = set()
 
 
@@ -53,31 +56,42 @@ class AppRoute(BaseRoute):
         self._catalogue = catalogue
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        path = scope["path"]
-        app = self._catalogue.app(path) if access_to(path) is Access.ANY_KEY else None
-        if app and _is_models_path(path, app):
-            app = None if self._catalogue.models else app
-        return (Match.FULL, {"served_app": app}) if app else (Match.NONE, {})
+        app = self._app_at(scope["path"])
+        if app and (scope["type"] == "http" or app.entrypoint.has_ingress):
+            return Match.FULL, {"served_app": app}
+        return Match.NONE, {}
+
+    def takes_websocket(self, path: str) -> bool:
+        app = self._app_at(path)
+        return app is not None and app.entrypoint.has_ingress
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ServedApp = scope["served_app"]
-        request, is_asgi = Request(scope, receive), app.entrypoint.style == "asgi"
+        is_asgi = app.entrypoint.style == "asgi"
         if not is_asgi and scope["path"].rstrip("/") != app.prefix:
             raise HTTPException(404)
-        if not is_asgi and request.method != "POST":
+        if not is_asgi and scope["method"] != "POST":
             raise HTTPException(405, _ONLY_POST, {"Allow": "POST"})
         urgency = UrgencyHeaders.parse(scope).urgency(app.entrypoint.priority)
         set_request_urgency(scope, urgency)
-        try:
-            body = await read_body(request, MAX_UPLOAD_BYTES if is_asgi else MAX_BODY_BYTES)
-        except ClientDisconnect:
-            return
+        if is_socket := scope["type"] == "websocket":
+            answer = partial(_call_socket, app, scope, receive)
+        else:
+            limit = MAX_UPLOAD_BYTES if is_asgi else MAX_BODY_BYTES
+            try:
+                body = await read_body(Request(scope, receive), limit)
+            except ClientDisconnect:
+                return
+            answer = partial(_call_asgi if is_asgi else _call_json, app, scope, body)
         reservation_of(scope).admit(urgency)
         send = start_timing(scope, send)
-        answer = partial(_call_asgi if is_asgi else _call_json, app, scope, body)
         deadline = urgency.deadline
         work = answer(send) if deadline is None else _answer_by(deadline, answer, send)
-        await while_connected(receive, work)
+        await (work if is_socket else while_connected(receive, work))
+
+    def _app_at(self, path: str) -> ServedApp | None:
+        app = self._catalogue.app(path) if access_to(path) is Access.ANY_KEY else None
+        return None if app and _is_models_path(path, app) and self._catalogue.models else app
 
 
 def _is_models_path(path: str, app: ServedApp) -> bool:
@@ -114,11 +128,20 @@ async def _answer_by(
         raise DeadlineExceeded("the deadline passed before the app began its reply") from None
 
 
+def _handle(app: ServedApp, scope: Scope) -> Any:
+    """The app's handle, for the multiplexed model that the request names, if any."""
+    for name, value in scope["headers"]:
+        if name in _MODEL_ID_HEADERS:
+            return app.handle.options(multiplexed_model_id=value.decode(errors="replace"))
+    return app.handle
+
+
 async def _call_json(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
-    result = app.handle.remote(*([parse_json(body)] if body or app.entrypoint.needs_body else []))
+    arguments = [parse_json(body)] if body or app.entrypoint.needs_body else []
+    result = _handle(app, scope).remote(*arguments)
     try:
         streams = app.entrypoint.style == "json-stream"
-        response = await render_stream(result) if streams else render(await result, text=False)
+        response = await render_stream(result) if streams else render_json(await result)
         if streams:
             response.raw_headers.append(_UNBUFFERED)
         # `while_connected` watches for the disconnect, so this `receive` never returns.
@@ -127,14 +150,20 @@ async def _call_json(app: ServedApp, scope: Scope, body: bytes, send: Send) -> N
         result.cancel()
 
 
+async def _call_socket(app: ServedApp, scope: Scope, receive: Receive, send: Send) -> None:
+    forwarded = {name: scope[name] for name in _FORWARDED_SOCKET_SCOPE}
+    call = _handle(app, scope).remote(forwarded | {"root_path": app.prefix}, b"")
+    await SocketRelay(call, receive, send).run()
+
+
 async def _call_asgi(app: ServedApp, scope: Scope, body: bytes, send: Send) -> None:
     """Sends on the ASGI messages that the app makes in its replica, which arrive in lists."""
     forwarded = {name: scope.get(name) for name in _FORWARDED_SCOPE}
-    stream = app.handle.remote(forwarded | {"root_path": app.prefix}, body)
+    stream = _handle(app, scope).remote(forwarded | {"root_path": app.prefix}, body)
     unsent, is_complete = inf, False
     try:
-        while True:
-            for message in await anext(stream):
+        async for messages in stream:
+            for message in messages:
                 if message["type"] == "http.response.start":
                     headers = Headers(raw=message.get("headers", []))
                     unsent = float(headers.get("content-length", inf))
@@ -150,6 +179,7 @@ async def _call_asgi(app: ServedApp, scope: Scope, body: bytes, send: Send) -> N
                     await send({**message, "more_body": False})
                     return
                 await send(message)
+        raise HeadwayError("the app returned before the end of its reply")
     finally:
         if not is_complete:
             stream.cancel()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from math import inf
 from types import SimpleNamespace
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import httptools
 from pydantic_core import to_json
@@ -23,6 +23,7 @@ from uvicorn.protocols.http.httptools_impl import (
 from headway.protocols.dialects import dialect_at
 from headway.protocols.openai.errors import ErrorReply
 from headway.server.middleware.tracking import REQUEST_ID, new_request_id
+from headway.server.transport.websocket import TAKES_WEBSOCKET
 
 MAX_HEAD_BYTES = 64 * 2**10
 MAX_HEADERS = 256
@@ -174,7 +175,10 @@ class HttpConnection(HttpToolsProtocol):
         try:
             self.parser.feed_data(part)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(part[upgrade.args[0] :])
+            if self._is_websocket():
+                self._become_websocket()
+            else:
+                self._decline_upgrade(part[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             if self._is_answering:  # a client sends again what a closed connection left unanswered
                 self._is_discarding, self.cycle.keep_alive = True, False
@@ -185,6 +189,20 @@ class HttpConnection(HttpToolsProtocol):
         else:
             if self._framing >= MAX_HEAD_BYTES or len(self.headers) > MAX_HEADERS:
                 self._refuse(_TOO_LARGE)
+
+    def _is_websocket(self) -> bool:
+        takes = self.app_state.get(TAKES_WEBSOCKET)
+        is_get = self.parser.get_method() == b"GET" and len(self.headers) <= MAX_HEADERS
+        path = unquote(self.url.partition(b"?")[0])
+        return bool(takes and is_get and self._get_upgrade() == b"websocket" and takes(path))
+
+    def _become_websocket(self) -> None:
+        """Hands the transport over. A client may send nothing more until it has its answer."""
+        self._is_discarding, self.flow.is_held, self.scope["method"] = True, False, "GET"
+        self.flow.resume_reading()
+        self.timer.cancel()
+        self._response_transport.close = self.transport.close
+        self.handle_websocket_upgrade()
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """A parser that saw `Upgrade` skips the body, so a new one gets the request without it."""

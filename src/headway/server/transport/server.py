@@ -15,6 +15,7 @@ from headway.server.middleware.tracking import TrackRequests
 from headway.server.transport.capacity import CapacityUsage, ReserveCapacity, max_connections
 from headway.server.transport.connection import HttpConnection
 from headway.server.transport.listener import Listener
+from headway.server.transport.websocket import MAX_MESSAGE_BYTES, WebSocketConnection
 
 DRAIN_SECONDS = 20.0
 """How long requests get to finish after SIGTERM. Kubernetes kills a process after 30."""
@@ -45,7 +46,9 @@ class HttpServer(uvicorn.Server):
             TrackRequests(ReserveCapacity(app, self._usage)),
             loop="uvloop",
             http=HttpConnection,
-            ws="none",
+            ws=WebSocketConnection,
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,  # it would stall the loop that every request shares
             lifespan="on",
             forwarded_allow_ips=["127.0.0.1", "::1"],  # so redirects keep a proxy's https
             access_log=False,
@@ -139,7 +142,8 @@ class HttpServer(uvicorn.Server):
             return
         loop = asyncio.get_running_loop()
         now = loop.time()
-        connections: list[HttpConnection] = [each for port in self._usage.ports for each in port]
+        everyone = (each for port in self._usage.ports for each in port)
+        connections = [each for each in everyone if not isinstance(each, WebSocketConnection)]
         waits = [(*wait, each) for each in connections if (wait := each.timer.waiting())]
         worst = heapq.nsmallest(max_connections() // 16, waits, key=itemgetter(0))
         dropped = [
