@@ -105,14 +105,15 @@ def test_a_later_error_is_a_streams_last_event(mixed):
 
 def test_a_script_joins_the_running_server(folder):
     program = """
-import headway
+import headway, sys
 from headway import serve
-headway.init(address="auto")
+headway.init(address=sys.argv[1])
 print(serve.get_app_handle("default").remote("joined").result())
 serve.run(serve.deployment(lambda body: 2 * body, name="double").bind(), name="double")
 """
     with serving_all("mine:app", cwd=folder) as server:
-        assert subprocess.check_output([sys.executable, "-c", program], text=True) == "joined\n"
+        command = [sys.executable, "-c", program, server.address]
+        assert subprocess.check_output(command, text=True) == "joined\n"
         assert server.http.post("/double", json=4).json() == 8
 
 

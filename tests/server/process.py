@@ -7,10 +7,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 import httpx
 import openai
+import psutil
 
 HEADWAY = [sys.executable, "-m", "headway"]
 PATIENCE = 300
@@ -25,6 +27,13 @@ class Server:
     http: httpx.Client
     openai: openai.OpenAI
     _stderr: IO[str]
+
+    @property
+    def address(self) -> str:
+        """What joins its runtime. "auto" would not do, since other tests run servers too."""
+        files = (each.cmdline()[-1] for each in psutil.Process(self.process.pid).children())
+        (address,) = (path for file in files if Path(path := f"{file}/sock").exists())
+        return address
 
     def log(self) -> str:
         self._stderr.seek(0)

@@ -91,7 +91,7 @@ from headway import serve
 def show(*paths):
     print(*(httpx.post(sys.argv[1] + path, json=4).status_code for path in paths))
 
-headway.init(address="auto")
+headway.init(address=sys.argv[2])
 double = serve.deployment(lambda body: 2 * body, name="double").bind()
 for prefix in ("/a", "/b"):
     serve.run(double, name="double", route_prefix=prefix)
@@ -106,7 +106,7 @@ show("/")
 def test_a_joined_programs_changes_show_on_the_servers_port_when_they_return(script, tmp_path):
     (tmp_path / "lagging.py").write_text(LAGGING)
     with serving_all("lagging:app", cwd=tmp_path) as server:
-        said, _ = script(JOINING, server.url).communicate(timeout=PATIENCE)
+        said, _ = script(JOINING, server.url, server.address).communicate(timeout=PATIENCE)
     assert said.splitlines() == ["200 404", "404 200", "404", "404"]
 
 

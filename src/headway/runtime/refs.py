@@ -2,11 +2,14 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from threading import Thread, get_ident
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Self
 
+from headway.runtime.ids import TaskID
 from headway.runtime.loop import Loop
 
 if TYPE_CHECKING:
@@ -21,6 +24,10 @@ class ObjectRef(ABC):
     """
 
     __slots__ = ()
+
+    def __class_getitem__(cls, value_type: object) -> GenericAlias:
+        """For annotations such as `ObjectRef[int]`."""
+        return GenericAlias(cls, value_type)
 
     @abstractmethod
     def hex(self) -> str: ...
@@ -39,6 +46,22 @@ class ObjectRef(ABC):
     @abstractmethod
     def _when_ready(self, callback: Callable[[], None]) -> None:
         """`callback` runs once, on any thread, under the loop's lock, and must not block."""
+
+    def binary(self) -> bytes:
+        return bytes.fromhex(self.hex())
+
+    def is_nil(self) -> bool:
+        return False
+
+    def task_id(self) -> TaskID:
+        """The id of the task or call, if this is its first result."""
+        return TaskID(self.hex())
+
+    def as_future(self) -> "asyncio.Future[Any]":
+        """On this thread's event loop. Cancelling the future does not cancel the work."""
+        import asyncio
+
+        return asyncio.ensure_future(self)
 
     def future(self) -> "Future[Any]":
         from concurrent.futures import Future
@@ -69,12 +92,23 @@ class ObjectRefGenerator(ABC):
     """Yields a ref for each value as a remote generator makes it. If that raises, the last ref
     holds the error."""
 
+    def __class_getitem__(cls, value_type: object) -> GenericAlias:
+        return GenericAlias(cls, value_type)
+
     @abstractmethod
     def __next__(self) -> ObjectRef: ...
 
     @abstractmethod
     def completed(self) -> ObjectRef:
         """A ref that is ready once the generator has ended."""
+
+    @abstractmethod
+    def next_ready(self) -> bool:
+        """Whether `next` would return a ref without waiting."""
+
+    def is_finished(self) -> bool:
+        """Whether the generator has ended, and all its refs have been taken."""
+        return self._is_ready() and not self.next_ready()
 
     @abstractmethod
     def _is_ready(self) -> bool:
@@ -97,6 +131,21 @@ class ObjectRefGenerator(ABC):
             return next(self)
         except StopIteration:
             raise StopAsyncIteration from None
+
+
+class DynamicObjectRefGenerator:
+    """The value of work with `num_returns="dynamic"`: a ref for each value that it yielded. If it
+    raised, the last ref holds the error. Iterating lets go of each ref, so it works only once."""
+
+    def __init__(self, refs: Iterable[ObjectRef]) -> None:
+        self._refs = deque(refs)
+
+    def __len__(self) -> int:
+        return len(self._refs)
+
+    def __iter__(self) -> Iterator[ObjectRef]:
+        while self._refs:
+            yield self._refs.popleft()
 
 
 def _as_future(

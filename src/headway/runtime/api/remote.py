@@ -3,9 +3,12 @@
 import inspect
 from collections.abc import Callable, Mapping
 from copy import copy
+from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 from headway.exceptions import InvalidRequest
+from headway.runtime.api.dag import ClassNode, FunctionNode, split_node
+from headway.runtime.api.returns import SPECIAL_RETURNS, call_special, collect_task, submit_special
 from headway.runtime.backend import ActorInterface, MethodSpec, RemoteCode
 from headway.runtime.core import signatures
 from headway.runtime.core.batch_pool import batch_function
@@ -29,6 +32,7 @@ class RemoteFunction:
             )
         self.__doc__ = function.__doc__
         self._code = RemoteCode(name, function)
+        self._collecting = RemoteCode(name, partial(collect_task, name, function))
         self._checker = CallChecker(name, signatures.bare_signature(function))
         streams = signatures.is_generator(function)
         self._options = TaskOptions(num_returns="streaming" if streams else 1).updated(options)
@@ -39,7 +43,13 @@ class RemoteFunction:
         An argument that is a ref arrives as its value. A ref inside an argument stays a ref.
         """
         arguments = self._checker.check(args, kwargs)
+        if self._options.num_returns in SPECIAL_RETURNS:
+            return submit_special(self._code, self._collecting, arguments, self._options)
         return current_backend().submit(self._code, arguments, self._options)
+
+    def bind(self, *args: Any, **kwargs: Any) -> FunctionNode:
+        """A node of a graph, which `execute` submits."""
+        return FunctionNode(self, args, kwargs)
 
     def options(self, **options: Any) -> Self:
         changed = copy(self)
@@ -81,6 +91,10 @@ class ActorClass:
         interface = ActorInterface(self._code.name, {n: self._describe(n, m) for n, m in methods})
         backend = current_backend()
         return ActorHandle(*backend.create_actor(self._code, arguments, self._options, interface))
+
+    def bind(self, *args: Any, **kwargs: Any) -> ClassNode:
+        """A node of a graph, whose `execute` starts the actor."""
+        return ClassNode(self, args, kwargs)
 
     def options(self, **options: Any) -> Self:
         changed = copy(self)
@@ -150,7 +164,13 @@ class ActorMethod:
     def remote(self, *args: Any, **kwargs: Any) -> Any:
         """One caller's calls of one priority and tenant start in the order that they were made."""
         arguments = self._checker.check(args, kwargs)
+        if self._options.num_returns in SPECIAL_RETURNS:
+            return call_special(self._actor, self._name, arguments, self._options)
         return current_backend().call(self._actor, self._name, arguments, self._options)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Any:
+        """A node of a graph, or a list of `num_returns` nodes."""
+        return split_node(FunctionNode(self, args, kwargs), self._options.num_returns)
 
     def options(self, **options: Any) -> Self:
         changed = copy(self)

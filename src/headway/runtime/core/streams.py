@@ -46,6 +46,10 @@ class RefStream(ObjectRefGenerator):
                 if self._is_ready():
                     raise StopIteration
 
+    def next_ready(self) -> bool:
+        has_error = isinstance(self.end.value, SerializedError) and not self._error_given
+        return self.position in self.items or has_error
+
     def completed(self) -> ObjectRef:
         return self.end
 

@@ -35,7 +35,7 @@ _SOCKET = "sock"
 def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     env_vars(program.runtime_env)  # refuses what is not supported, before anything starts
     allow_many_files()
-    spill_folder = create_spill_folder(getattr(options, "object_spilling_directory", None))
+    spill_folder = create_spill_folder(options.object_spilling_directory)
     # The folder holds the sockets and the object store. Only its user can enter it.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
     loop, address = Loop(), f"{folder}/{_SOCKET}"

@@ -27,8 +27,6 @@ from headway.runtime.rpc.object_files import Pieces, map_file, remove_file
 from headway.runtime.rpc.reducers import reduce_special
 
 INLINE_BYTES = 100 << 10
-PARTIAL = ".partial"
-"""Ends the name of a file that is being written."""
 ALIGNMENT = 64
 PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
 """Types that the standard pickler, which is quicker to start, gets right."""
