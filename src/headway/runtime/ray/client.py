@@ -39,7 +39,7 @@ from headway.runtime.ray.object_store import RayObjectStore, deserialize_ref
 from headway.runtime.ray.placement import RayPlacementGroups, poll_removal, ray_actor_options
 from headway.runtime.ray.remote_calls import RefWatcher, call_actor, error_value
 from headway.runtime.ray.submission import RayTaskRecord, spares_children
-from headway.runtime.ray.transport import ActorEndpoint, RayTransport
+from headway.runtime.ray.transport import THREADS, ActorEndpoint, RayTransport
 from headway.runtime.ray.worker import BaseRayClient, RayActor, WorkerEnvironment, WorkerSetup
 from headway.runtime.refs import ObjectRef
 from headway.runtime.rpc.links import LocalLink
@@ -52,8 +52,6 @@ from headway.scheduling.tasks.resources import ResourceDemand
 RETRY_SECONDS = 0.1
 _FAILED_ACTOR_SECONDS = 10
 """How long an actor whose constructor failed lives on, to tell its callers why."""
-_MAX_EXCHANGES = 100_000
-"""Ray's limit on an actor's open calls. The mailbox applies the user's `max_concurrency`."""
 _LOST = SerializedError.of(
     ObjectLostError("the object belongs to a runtime that has been shut down")
 )
@@ -81,7 +79,7 @@ class RayClient(BaseRayClient):
         self.watcher = RefWatcher(loop)
         self.store = RayObjectStore(self, self.watcher)
         link = LocalLink(loop, COORDINATOR.handlers(RayCoordinator(self)))
-        transport = RayTransport(self, self.watcher)
+        transport = RayTransport(self, self.watcher, self.store)
         super().__init__(loop, link, transport, self.store, address, secrets.randbits(48))
         self.waits.wait_as_task = self.watcher.wait_as_task
         self.groups = RayPlacementGroups(self, self.watcher)
@@ -169,7 +167,7 @@ class RayClient(BaseRayClient):
             "namespace": (options.namespace or self._namespace) if options.name else None,
             "lifetime": options.lifetime,
             "max_restarts": options.max_restarts,
-            "max_concurrency": _MAX_EXCHANGES,
+            "max_concurrency": THREADS,  # the mailbox applies the user's limit
             "runtime_env": _merge_runtime_envs(runtime_env, options.runtime_env or {}),
         }
         urgency = pack_urgency(options.urgency())

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import ray
+from ray._common.signature import DUMMY_TYPE
 from ray._common.usage.usage_lib import get_cluster_metadata
 from ray._private import ray_constants, services, state, utils, worker
 from ray._private.accelerators import tpu
@@ -44,6 +45,8 @@ JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 KEEP_VISIBLE_GPUS_VARIABLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 
 _TIMEOUT_SECONDS = 5
+_CALL_OPTIONS = 1, 0, False, None, 0, b"", -1, 1, False, None, None
+"""One result, and no retries, CPUs, concurrency group, stream, task events or labels."""
 _FIXED_NODE_TYPE = re.compile("node_[0-9a-f]{56}")
 _MADE_UP = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$|^node:__internal_implicit")
 
@@ -184,6 +187,21 @@ def kv_delete(key: str | bytes) -> None:
 def on_completed(ref: ray.ObjectRef[T], callback: Callable[[T | BaseException], None]) -> None:
     """What `ref.future()` is built on, at half the cost. It calls back on a thread of Ray's."""
     ref._on_completed(callback)
+
+
+def submit_call(actor: ActorHandle[Any], method: str, argument: object) -> ray.ObjectRef[Any]:
+    """`actor.method.remote(argument)`, without the checks that take a tenth of a round trip."""
+    if type(actor) is not ActorHandle:  # over ray://
+        return cast("ray.ObjectRef[Any]", getattr(actor, method).remote(argument))
+    refs: list[ray.ObjectRef[Any]] = worker.global_worker.core_worker.submit_actor_task(
+        actor._ray_actor_language,
+        actor._ray_actor_id,
+        actor._ray_function_descriptor[method],
+        [DUMMY_TYPE, argument],
+        method,
+        *_CALL_OPTIONS,
+    )
+    return refs[0]
 
 
 def task_id(ref: ray.ObjectRef[Any]) -> str:

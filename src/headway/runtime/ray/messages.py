@@ -51,12 +51,8 @@ Exchange = tuple[str, str, int, list[LinkMessage]]
 """The actor's incarnation, the caller's id, the exchange's number and the caller's new messages.
 Every actor call pickles one, and a plain tuple is the quickest."""
 
-
-class ExchangeReply(NamedTuple):
-    number: int
-    messages: list[LinkMessage]
-    load: list[int]
-    """The actor's unfinished calls, by priority class."""
+ExchangeReply = tuple[int, list[LinkMessage], list[int]]
+"""Its number, the actor's new messages, and the actor's unfinished calls by priority class."""
 
 
 class DonateRequest(NamedTuple):

@@ -10,7 +10,7 @@ import pickle
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import ray
@@ -58,9 +58,6 @@ class RayObject(BackendObject):
     index: int | None = None
     """Which list of parts is this value's, if `content` refers to all of a task's large results."""
 
-    in_async_actor: ClassVar[bool] = False
-    """Ray warns of a blocking `get` on any thread of an async actor, though it is harmless here."""
-
     @property
     def is_stored(self) -> bool:
         return not isinstance(self.content, list)
@@ -73,7 +70,7 @@ class RayObject(BackendObject):
         content = self.content
         try:
             if self.is_stored:
-                content = content.future().result() if self.in_async_actor else ray.get(content)
+                content = ray.get(content)
         except ray.exceptions.RayError as error:
             raise translate_error(error) from None
         parts = content if self.index is None else content[self.index]

@@ -41,7 +41,7 @@ _ERROR_CLASSES: list[tuple[type[BaseException], type[exceptions.RayError]]] = [
 
 def call_actor(
     actor: ActorHandle[A],
-    method: Callable[Concatenate[A, P], Awaitable[R]],
+    method: Callable[Concatenate[A, P], Awaitable[R] | R],
     *args: P.args,
     **kwargs: P.kwargs,
 ) -> ray.ObjectRef[R]:

@@ -2,26 +2,39 @@
 
 Each *exchange* takes the caller's new messages there, and its result brings the actor's back. While
 a caller has unanswered calls, the actor keeps its latest exchange open to answer with. Ray may
-reorder calls to an async actor, so both directions are numbered.
+reorder calls to a threaded actor, so both directions are numbered.
+
+An open exchange holds one of Ray's threads, whose number is fixed. When few are left, an exchange
+returns a promise of its answer instead. An async Ray actor would have no such limit, but takes half
+as long again for each call.
 """
 
-import asyncio
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
-from typing import Any, Protocol
+from queue import SimpleQueue
+from typing import Any, Protocol, TypeAlias
+
+import ray
 
 from headway.runtime.core.client import CoreClient
 from headway.runtime.loop import Timer
+from headway.runtime.ray import internals
 from headway.runtime.ray.messages import Exchange, ExchangeReply
-from headway.runtime.ray.object_store import decode, encode
+from headway.runtime.ray.object_store import PromiseActor, RayObjectStore, decode, encode
 from headway.runtime.ray.remote_calls import RefWatcher, call_actor
 from headway.runtime.rpc.links import Accept, Handlers, LinkMessage, MessageLink
+from headway.runtime.rpc.messages import priority_of
 from headway.runtime.rpc.protocols import ActorCallerMessages, ActorServerMessages
 from headway.runtime.rpc.serialization import SerializedError
 from headway.scheduling.slots import CONTROL, class_index
 
+THREADS = 64
+"""The threads on which Ray runs an actor's exchanges."""
+MAX_HELD_THREADS = 60, 48, 32
+"""For each priority class: with this many threads held, its exchanges get promises."""
 MAX_IN_FLIGHT = 2
 """The most exchanges that one caller has open. Later messages gather for the next exchange."""
 CHECK_SECONDS = 10
@@ -33,18 +46,19 @@ since the actor itself may have been stalled."""
 MAX_LINKS = 256
 """How many links a process keeps for reuse, so that an actor has only one link for each process."""
 
+_EXCHANGE = "exchange"
 _CALL, _REPLY = ActorServerMessages.call.__name__, ActorCallerMessages.reply.__name__
-PendingReply = asyncio.Future[bytes | ExchangeReply]
+Answer: TypeAlias = "bytes | ExchangeReply | ray.ObjectRef[Any] | None"
+"""A reply or a promise of one. None means that the actor has restarted, and must be found again."""
 
 
 class ActorEndpoint(Protocol):
     """The methods that Ray calls on an actor's process. `RayActor` implements them."""
 
-    async def incarnation(self) -> str | SerializedError:
+    def incarnation(self) -> str | SerializedError:
         """Names this life of the actor once it takes calls, or says why its constructor failed."""
 
-    async def exchange(self, encoded: bytes | Exchange) -> bytes | ExchangeReply | None:
-        """Returns None if the actor has restarted, and the caller must find it again."""
+    def exchange(self, encoded: bytes | Exchange) -> Answer: ...
 
 
 class _Resequencer:
@@ -99,21 +113,24 @@ class _CallerLink:
             messages, self._messages = self._messages, []
             self._in_flight += 1
             exchange = self._incarnation, self._caller, next(self._numbers), messages
-            reply = call_actor(actor.serialized_ref, ActorEndpoint.exchange, encode(exchange))
+            reply = internals.submit_call(actor.serialized_ref, _EXCHANGE, encode(exchange))
             self._transport.watcher.watch(reply, self._answered)
 
-    def _answered(self, outcome: bytes | ExchangeReply | BaseException | None) -> None:
+    def _answered(self, outcome: "Answer | BaseException") -> None:
+        if isinstance(outcome, ray.ObjectRef):  # the actor owns it, so it fails if the actor dies
+            self._transport.watcher.watch(outcome, self._answered)
+            return
         self._in_flight -= 1
         if outcome is None or isinstance(outcome, BaseException):
             self._broken = True
         else:
-            reply = decode(outcome)
-            self._transport.loop.traffic += len(reply.messages)
-            for name, arguments in self._replies.put(reply.number, reply.messages):
+            number, messages, load = decode(outcome)
+            self._transport.loop.traffic += len(messages)
+            for name, arguments in self._replies.put(number, messages):
                 self._unanswered -= name == _REPLY
                 self._handlers[name](*arguments)
             # With no call open, no reply would come to keep the load up to date.
-            self.load[:] = reply.load if self._unanswered else (0, 0, 0)
+            self.load[:] = load if self._unanswered else (0, 0, 0)
         if not self._broken:
             self._transport.loop.writes.append(self._flush)
         elif not self._in_flight:
@@ -121,13 +138,15 @@ class _CallerLink:
 
 
 class _ActorLink:
-    def __init__(self, transport: "RayTransport", events: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, transport: "RayTransport") -> None:
+        self.priority_class = 0
+        """That of the caller's latest call."""
         self._transport = transport
-        self._events = events
         self._exchanges = _Resequencer()
         self._numbers = count()
         self._messages: list[LinkMessage] = []
-        self._open: PendingReply | None = None  # the exchange that is kept to answer with
+        self.answer_with: Callable[[Answer], object] | None = None
+        """Ends the exchange that is open."""
         self._unanswered = 0
         self._silent_checks = 0
 
@@ -144,17 +163,19 @@ class _ActorLink:
     def is_drained(self) -> bool:
         return not (self._messages and self.is_busy)
 
-    def receive(self, number: int, messages: list[LinkMessage]) -> PendingReply:
+    def receive(
+        self, number: int, messages: list[LinkMessage], answer: "SimpleQueue[Answer]"
+    ) -> None:
         self._answer()
-        answer = self._open = self._events.create_future()
-        self._silent_checks = 0
+        self.answer_with, self._silent_checks = answer.put, 0
         for name, arguments in self._exchanges.put(number, messages):
-            self._unanswered += name == _CALL
+            if name == _CALL:
+                self._unanswered += 1
+                self.priority_class = class_index(priority_of(arguments[0]))
             self._handlers[name](*arguments)
         # Keep the exchange open only if there is nothing to send now, and something will come.
         if self._messages or not (self._unanswered or self._exchanges.early):
             self._answer()
-        return answer
 
     def check_caller(self) -> None:
         """A caller that is presumed dead keeps its link, in case it was only stalled."""
@@ -174,17 +195,17 @@ class _ActorLink:
             self._answer()
 
     def _answer(self) -> None:
-        if future := self._open:
-            answer = ExchangeReply(next(self._numbers), self._messages, self._transport.load[:])
-            self._open, self._messages = None, []
-            self._events.call_soon_threadsafe(future.set_result, encode(answer))
+        if answer_with := self.answer_with:
+            reply = next(self._numbers), self._messages, self._transport.load[:]
+            self.answer_with, self._messages = None, []
+            answer_with(encode(reply))
 
 
 class RayTransport:
     """Implements `Transport`. For a replica it is also the `LoadReporter`, which on Ray reports
     only the load, and not which calls have started."""
 
-    def __init__(self, client: CoreClient, watcher: RefWatcher) -> None:
+    def __init__(self, client: CoreClient, watcher: RefWatcher, store: RayObjectStore) -> None:
         self.client = client
         self.loop = watcher.loop
         self.watcher = watcher
@@ -193,6 +214,8 @@ class RayTransport:
         """The address of the actor in this process, if there is one. A restart changes it."""
         self._links: dict[str, _CallerLink] = {}  # by incarnation, the latest last
         self._callers: dict[str, _ActorLink] = {}
+        self._store = store
+        self._held: set[SimpleQueue[Answer]] = set()  # one for each thread that awaits its answer
         self._timer: Timer | None = None
 
     def connect(
@@ -213,13 +236,24 @@ class RayTransport:
         self.client.coordinator.actor_listening(self.incarnation)
         return self if is_routed else None
 
-    def receive(self, caller: str, number: int, messages: list[LinkMessage]) -> PendingReply:
+    def exchange(self, caller: str, number: int, messages: list[LinkMessage]) -> Answer:
+        """Runs on one of Ray's threads, without the loop's lock."""
+        answer = SimpleQueue[Answer]()
         with self.loop:
             if (link := self._callers.get(caller)) is None:
-                link = self._callers[caller] = _ActorLink(self, asyncio.get_running_loop())
+                link = self._callers[caller] = _ActorLink(self)
                 self._called(link.accept)
             self._timer = self._timer or self.loop.at(time.monotonic() + CHECK_SECONDS, self._check)
-            return link.receive(number, messages)
+            link.receive(number, messages, answer)
+            if link.answer_with and len(self._held) >= MAX_HELD_THREADS[link.priority_class]:
+                promises, id = self._store.promise_actor, self.client.objects.new_id()
+                link.answer_with = partial(call_actor, promises, PromiseActor.resolve, id)
+                return call_actor(promises, PromiseActor.promise, id)
+            self._held.add(answer)
+        try:
+            return answer.get()
+        finally:
+            self._held.remove(answer)
 
     def count(self, priority: float, change: int) -> None:
         if priority != CONTROL:

@@ -1,6 +1,5 @@
 """What runs in Ray's worker processes: the wrappers around users' tasks and actors."""
 
-import asyncio
 import os
 import pickle
 import signal
@@ -34,14 +33,13 @@ from headway.runtime.ray.messages import (
     BatchRequest,
     BatchResult,
     Exchange,
-    ExchangeReply,
     TaskRequest,
     TaskResult,
     TaskStarted,
 )
 from headway.runtime.ray.object_store import PromiseActor, RayObject, RayObjectStore, decode, encode
 from headway.runtime.ray.remote_calls import RefWatcher, call_actor
-from headway.runtime.ray.transport import RayTransport
+from headway.runtime.ray.transport import Answer, RayTransport
 from headway.runtime.rpc import serialization
 from headway.runtime.rpc.descriptors import allow_many_files
 from headway.runtime.rpc.messages import STREAMING, TelemetryConfig, unpack_urgency
@@ -222,14 +220,14 @@ def _execute(task: TaskRequest) -> Iterator[TaskEvent]:
 
 
 class RayActor:
-    """The async Ray actor around a user's actor. Implements `ActorEndpoint`.
+    """The threaded Ray actor around a user's actor. Implements `ActorEndpoint`.
 
     The user's code runs on other threads, so an arriving call always reaches the mailbox at once.
     """
 
     def __init__(self, request: ActorRequest) -> None:
         self._client = client = _set_up(request.setup)
-        RayObject.in_async_actor = True
+        client.loop.stop_deferring_interrupts()
         self._name = request.init.class_name
         client.actor_started = Future()
         client.actor_started.set_running_or_notify_cancel()
@@ -241,15 +239,15 @@ class RayActor:
 
         Thread(target=host, name="headway-actor", daemon=True).start()
 
-    async def incarnation(self) -> str | SerializedError:
-        outcome = await asyncio.wrap_future(self._client.actor_started)
+    def incarnation(self) -> str | SerializedError:
+        outcome = self._client.actor_started.result()
         return outcome if isinstance(outcome, str) else actor_died(self._name, outcome.text())
 
-    async def exchange(self, encoded: bytes | Exchange) -> bytes | ExchangeReply | None:
+    def exchange(self, encoded: bytes | Exchange) -> Answer:
         incarnation, caller, number, messages = decode(encoded)
         if incarnation != self._client.transport.incarnation:
             return None
-        return await self._client.transport.receive(caller, number, messages)
+        return self._client.transport.exchange(caller, number, messages)
 
     def __ray_shutdown__(self) -> None:
         if dismiss := self._client.when_dismissed:

@@ -123,6 +123,12 @@ PackedCall = tuple[int, str, Value, list[Value], int, PackedUrgency, float | Non
 """A call as its actor gets it: its id, method and arguments, the values of the refs among those,
 its number of returns, its urgency, its seconds in a router's queue, and whether to report waits."""
 
+
+def priority_of(call: PackedCall) -> float:
+    urgency = call[5]
+    return urgency[0] if urgency else DEFAULT_URGENCY.priority
+
+
 TaskSubmission = tuple[int, TaskSpec, Value, tuple[int, ...], PackedUrgency, int]
 """A task as its submitter sends it: the id of its first result, its spec, its arguments, the ids of
 its inputs, its urgency and the id of its `DriverConfig`. The inputs are its function, and then the
