@@ -94,7 +94,7 @@ class RayClient(BaseRayClient):
     def dispatcher(self) -> RayDispatcher:
         return RayDispatcher(self)
 
-    @property
+    @cached_property
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
 

@@ -91,6 +91,10 @@ class ClusterCapacity(NamedTuple):
     nodes: list[dict[str, float]]
     idle: list[dict[str, float]]
 
+    @property
+    def most_idle_cpus(self) -> float:
+        return max((node.get("CPU", 0) for node in self.idle), default=0)
+
 
 def read_capacity() -> ClusterCapacity:
     nodes = [node["Resources"] for node in RayCluster.nodes() if node["Alive"]]

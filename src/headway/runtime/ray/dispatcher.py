@@ -13,6 +13,7 @@ from headway.runtime.core.results import CANCELLED, EXPIRED, overran
 from headway.runtime.ray import worker
 from headway.runtime.ray.cluster import CapacityPoller, ClusterCapacity, read_capacity
 from headway.runtime.ray.internals import in_client_mode
+from headway.runtime.ray.lending import CpuLending
 from headway.runtime.ray.messages import TaskResult, TaskStarted
 from headway.runtime.ray.object_store import RayObject, decode, encode
 from headway.runtime.ray.placement import GroupWindows
@@ -33,7 +34,9 @@ from headway.scheduling.tasks.scheduler import TaskScheduler, TaskState
 from headway.scheduling.tasks.window import SubmissionWindow
 
 POLL_SECONDS = 0.25
-"""How often the cluster's capacity is read while tasks are held."""
+"""How often the cluster's capacity is read while tasks are held, or bulk tasks run."""
+LONG_SECONDS = 0.1
+"""A bulk task that may take longer than this reports its node when it starts."""
 LATE_SECONDS = 0.25
 """How long past a task's deadline to wait for the news that it started in time."""
 MAX_TIMED_FUNCTIONS = 1000
@@ -49,7 +52,8 @@ class RayDispatcher:
     task is to submit it to Ray. All methods need the loop's lock held."""
 
     def __init__(self, client: worker.BaseRayClient) -> None:
-        self.window = SubmissionWindow(read_capacity().nodes)
+        capacity = read_capacity()
+        self.window = SubmissionWindow(capacity.nodes)
         starvation = Starvation(*client.starvation)
         self.scheduler = TaskScheduler[RayTaskRecord](self.window.size(), starvation)
         self.poller = CapacityPoller()
@@ -58,6 +62,8 @@ class RayDispatcher:
         self._functions = RemoteFunctionCache()
         self._canceller = TaskCanceller(self._watcher)
         self._groups = GroupWindows(self._watcher, self.scheduler, self.stop)
+        self._lending = CpuLending(self._watcher, self.window, self.scheduler.resources)
+        self._lending.most_idle_cpus = capacity.most_idle_cpus
         self._last_seconds: dict[int, float] = {}  # each function's last run, by its code's id
         self._returning_large: set[str] = set()  # functions that have returned a large value
         self._window_demands: dict[ResourceDemand, ResourceDemand] = {}
@@ -120,16 +126,17 @@ class RayDispatcher:
         now = time.monotonic()
         while task := self.scheduler.start_next(now):
             self._loop.cancel(task.timer)
+            self._lending.choose(task)
             last_seconds = self._last_seconds.get(task.inputs[0].id, SLOW_SECONDS)
             if rest := reserve_batch(self.scheduler, task, last_seconds):
                 batch = TaskBatch(self._client, self.scheduler, self._handle_result, self._requeue)
                 batch.submit([task, *rest], self._functions)
             else:
                 try:
-                    self._submit(task)
+                    self._submit(task, last_seconds)
                 except Exception as error:  # Ray refuses some options only at this point
                     self._fail(task, error_value(error))
-        if self.scheduler.queued:
+        if self.scheduler.queued or self.scheduler.resources.bulk_cpus:
             self._poll_soon()
 
     def _input_ready(self, ref: Ref) -> None:
@@ -140,9 +147,12 @@ class RayDispatcher:
             self.scheduler.resolve(ref.id, time.monotonic())
             self.submit_ready()
 
-    def _submit(self, task: RayTaskRecord) -> None:
+    def _submit(self, task: RayTaskRecord, last_seconds: float) -> None:
         spec, remote = task.spec, self._functions.remote
         is_streamed = spec.returns == STREAMING or bool(spec.time_limit)
+        is_large = spec.name in self._returning_large
+        if task.bulk and last_seconds > LONG_SECONDS and not (is_large or in_client_mode()):
+            is_streamed = True  # to learn its node
         if (deadline := task.urgency.deadline) is not None and not in_client_mode():
             expire = partial(self.stop, task, EXPIRED, force=False)
             task.timer = self._loop.at(deadline + LATE_SECONDS, expire)
@@ -152,7 +162,7 @@ class RayDispatcher:
             task.submitted = remote(worker.stream_task, task)(request, *inputs)
             Thread(target=self._read_stream, args=(task, task.submitted), daemon=True).start()
             return
-        if spec.name in self._returning_large:
+        if is_large:
             refs = remote(worker.run_large_task, task)(request, *inputs)
             result, contents = cast("tuple[ray.ObjectRef[bytes | TaskResult], Contents]", refs)
         else:
@@ -170,7 +180,7 @@ class RayDispatcher:
                     post(self._ended, task, None, event)
                     return
                 if isinstance(event, TaskStarted):
-                    post(self._started, task)
+                    post(self._started, task, event.node)
                 else:
                     post(on_item, task.refs[0].id, index, None, event, None)
                     index += 1
@@ -178,7 +188,8 @@ class RayDispatcher:
         except Exception as error:
             post(self._ended, task, None, error)
 
-    def _started(self, task: RayTaskRecord) -> None:
+    def _started(self, task: RayTaskRecord, node: str) -> None:
+        self._lending.report(task, node)
         self._loop.cancel(task.timer)
         if limit := task.spec.time_limit:
             stop = partial(self.stop, task, overran(task.spec))
@@ -198,6 +209,8 @@ class RayDispatcher:
         self, task: RayTaskRecord, result: TaskResult, contents: Contents = None
     ) -> None:
         self._progressed = True
+        if result.node:
+            self._lending.report(task, result.node)
         if task.stop_error and type(result.values[0]) is SerializedError:
             self._fail(task, task.stop_error)
         elif result.may_retry and task.retries:
@@ -260,6 +273,8 @@ class RayDispatcher:
 
     def _polled(self, had_demand: bool, capacity: ClusterCapacity | None) -> None:
         if capacity:
+            self._lending.most_idle_cpus = capacity.most_idle_cpus
+            self._lending.keep_spare_worker()
             if capacity.nodes != self.window.nodes:
                 self.window.nodes, self._window_demands, self._fitting = capacity.nodes, {}, {}
             else:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import ray
@@ -187,6 +187,36 @@ def kv_delete(key: str | bytes) -> None:
 def on_completed(ref: ray.ObjectRef[T], callback: Callable[[T | BaseException], None]) -> None:
     """What `ref.future()` is built on, at half the cost. It calls back on a thread of Ray's."""
     ref._on_completed(callback)
+
+
+def on_ready(ref: ray.ObjectRef[Any], callback: Callable[[object], None]) -> None:
+    """Calls back on a thread of Ray's once `ref` has a result, which it does not read."""
+    if type(ref) is ray.ObjectRef:
+        ref._on_ready(callback)
+    else:  # over ray://
+        callback(None)
+
+
+def read_bytes(ref: ray.ObjectRef[Any]) -> bytes | None:
+    """A result that is plain bytes and has arrived, without Ray's deserializer. Never blocks."""
+    if type(ref) is ray.ObjectRef:
+        with suppress(ray.exceptions.RayError):
+            data, metadata, _ = worker.global_worker.core_worker.get_objects([ref], 0)[0]
+            if metadata == ray_constants.OBJECT_METADATA_TYPE_RAW and data:
+                return cast(bytes, data.to_pybytes())
+    return None
+
+
+def task_submitter(function: Any) -> Callable[..., Any]:
+    """A remote function's `remote`, which works out its options once instead of at every call."""
+    prepared: list[Callable[..., Any]] = []
+
+    def keep(invocation: Callable[..., Any]) -> Callable[..., Any]:
+        prepared.append(invocation)
+        return invocation
+
+    function._decorator = keep
+    return lambda *args: prepared[0](args, {}) if prepared else function.remote(*args)
 
 
 def submit_call(actor: ActorHandle[Any], method: str, argument: object) -> ray.ObjectRef[Any]:

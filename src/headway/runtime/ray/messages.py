@@ -22,11 +22,14 @@ class TaskRequest(NamedTuple):
 class TaskStarted(NamedTuple):
     """A streamed task's first event: its code is about to run."""
 
+    node: str
+
 
 class TaskResult(NamedTuple):
     values: list[Value]
     may_retry: bool = False
     seconds: float = 0
+    node: str = ""
 
 
 class BatchRequest(NamedTuple):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from math import inf
 from threading import current_thread, main_thread
 from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
@@ -77,7 +78,7 @@ class RefWatcher:
 
     def watch(self, ref: ray.ObjectRef[R], callback: Callable[[R | BaseException], None]) -> None:
         self._watched[ref] = None
-        internals.on_completed(ref, lambda result: self.post(self._deliver, ref, callback, result))
+        internals.on_ready(ref, lambda _: self.post(self._read, ref, callback))
 
     def post(self, callback: Callable[[*Ts], object], *args: *Ts) -> None:
         """For a thread that must not wait for the lock, whose holder may be waiting on Ray."""
@@ -100,6 +101,13 @@ class RefWatcher:
             elif done := ray.wait(watched, timeout=left, fetch_local=False)[0]:
                 self.loop.wait(lambda: done[0] not in self._watched, left)
         return True
+
+    def _read(self, ref: Any, callback: Callable[[Any], None]) -> None:
+        """Most results are bytes. Ray reads any other on its own thread, since that may block."""
+        if (data := internals.read_bytes(ref)) is not None:
+            self._deliver(ref, callback, data)
+        else:
+            internals.on_completed(ref, partial(self.post, self._deliver, ref, callback))
 
     def _deliver(self, ref: Any, callback: Callable[[Any], None], result: object) -> None:
         self._watched.pop(ref, None)

@@ -50,6 +50,8 @@ class RayTaskRecord(Task):
     batch: "TaskBatch | None" = None
     may_batch: bool = True
     """False once the task has been in a batch that failed, since it may have been the cause."""
+    lender: str | None = None
+    """The node on which the task borrows a bulk task's CPUs, and so asks Ray for none."""
     timer: Timer | None = None
     stop_error: SerializedError | None = None
     """Why the task was told to stop. It replaces any error that the task then ends with."""
@@ -77,9 +79,9 @@ class RemoteFunctionCache:
 
     def remote(self, runner: Callable[P, R], task: RayTaskRecord) -> Callable[P, ray.ObjectRef[R]]:
         """`runner.remote` with the task's options. Consecutive alike tasks need no lookup."""
-        key = runner, task.options, task.spec, task.environment
+        key = runner, task.options, task.spec, task.environment, task.lender
         if not all(map(is_, key, self._last_key)):
-            self._last_key, self._last = key, self._function(runner, task).remote
+            self._last_key, self._last = key, self._function(runner, task)
         return self._last
 
     def _function(self, runner: Callable[..., Any], task: RayTaskRecord) -> Any:
@@ -88,6 +90,8 @@ class RemoteFunctionCache:
             "max_retries": 0 if runner is worker.run_batch else task.options.max_retries,
             "max_calls": max_calls,
         }
+        if task.lender:
+            settings |= {"num_cpus": 0, "scheduling_strategy": internals.prefer_node(task.lender)}
         if runtime_env := task.environment.runtime_env:
             settings["runtime_env"] = runtime_env
         if runner is worker.run_large_task:
@@ -98,7 +102,7 @@ class RemoteFunctionCache:
             if len(self._functions) > MAX_REMOTE_FUNCTIONS:
                 self._functions.clear()
             function = _distinct(runner, key) if max_calls else runner
-            self._functions[key] = ray.remote(**settings)(function)
+            self._functions[key] = internals.task_submitter(ray.remote(**settings)(function))
         return self._functions[key]
 
 

@@ -68,6 +68,7 @@ class BaseRayClient(CoreClient, ABC):
     store: RayObjectStore
     watcher: RefWatcher
     transport: RayTransport
+    node: str
     actor_started: Future[str | SerializedError]
     """In an actor's process: gets the actor's incarnation, or its constructor's error."""
 
@@ -101,6 +102,11 @@ def _set_up(pickled: bytes) -> BaseRayClient:
     client = cast(BaseRayClient, session.current_backend())
     client.work_for(setup.namespace, WorkerEnvironment(pickled, {}))
     return client
+
+
+def set_up(pickled: bytes) -> None:
+    """A task that only prepares its worker."""
+    _set_up(pickled)
 
 
 def _hide_other_gpus() -> None:
@@ -186,7 +192,7 @@ def _execute(task: TaskRequest) -> Iterator[TaskEvent]:
         code, *inputs = cast("list[Value]", task.inputs)
         args, kwargs = unpack_arguments(task.arguments, inputs)
         function = load_code(code)
-        yield TaskStarted()
+        yield TaskStarted(client.node)
         client.waits.task = scope
         if urgency.origin:
             span = tracing.begin(f"task {task.name}", urgency)
@@ -216,7 +222,7 @@ def _execute(task: TaskRequest) -> Iterator[TaskEvent]:
         client.waits.task = None
         if span:
             span.end()
-    yield TaskResult(values, may_retry, time.monotonic() - started)
+    yield TaskResult(values, may_retry, time.monotonic() - started, client.node)
 
 
 class RayActor:

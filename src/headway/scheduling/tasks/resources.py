@@ -55,7 +55,7 @@ class ResourcePool:
         """Below zero while CPUs are lent, or just after blocked tasks have woken."""
         self.actor_cpus = 0
         """The CPUs that actors hold, which will not come free by waiting."""
-        self._bulk_cpus = 0
+        self.bulk_cpus = 0
         indices = range(-(-total.gpus // UNIT)) if devices is None else devices
         self._gpus = dict.fromkeys(indices, min(total.gpus, UNIT))  # the free part of each GPU
         self._custom = dict(total.custom)
@@ -82,7 +82,7 @@ class ResourcePool:
         )
 
     def has_cpus(self, demand: ResourceDemand, *, bulk: bool) -> bool:
-        return demand.cpus <= max(0, self.free_cpus + (0 if bulk else self._bulk_cpus))
+        return demand.cpus <= max(0, self.free_cpus + (0 if bulk else self.bulk_cpus))
 
     def could_gather(self, demand: ResourceDemand) -> bool:
         """Whether the demand's CPUs would be free once the running tasks have ended."""
@@ -97,7 +97,7 @@ class ResourcePool:
         """Takes CPUs, or gives them back if `taken` is negative."""
         self.free_cpus -= taken
         if bulk:
-            self._bulk_cpus += taken
+            self.bulk_cpus += taken
 
     def take_non_cpu(self, demand: ResourceDemand) -> tuple[int, ...]:
         """Returns the indices of the GPUs taken."""

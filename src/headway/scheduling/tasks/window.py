@@ -27,6 +27,11 @@ class SubmissionWindow:
         self._change = Counter[str]()  # the window less the cluster's total
         self._least = Counter[str]()  # a floor, so that one task of any shape can be submitted
 
+    @property
+    def depth(self) -> int:
+        """How many tasks are submitted for each CPU."""
+        return 1 + self._ahead
+
     def fits(self, amounts: Amounts) -> bool:
         return any(_room(amounts, node) for node in self.nodes)
 
@@ -68,7 +73,7 @@ class SubmissionWindow:
 
     def size(self) -> ResourceDemand:
         sizes = self._sizes()
-        cpus = sizes.pop("CPU", 0) * (1 + self._ahead)
+        cpus = sizes.pop("CPU", 0) * self.depth
         return ResourceDemand(cpus, 0, tuple(sorted(sizes.items())))
 
     def _sizes(self) -> Counter[str]:
