@@ -49,6 +49,7 @@ class CoreClient:
     and `streams` collects what generators yield. A subclass submits tasks and creates actors.
     """
 
+    node: str
     refill_seconds: float
     """About how long a caller takes to receive a reply and send its next call."""
     starvation: tuple[float, float]

@@ -16,7 +16,6 @@ from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
 from headway.runtime.embedded.launcher_client import LauncherClient
 from headway.runtime.embedded.object_directory import Peer
 from headway.runtime.embedded.placement_groups import PlacementGroupTable
-from headway.runtime.embedded.transport import SocketLink, listen
 from headway.runtime.embedded.worker_pool import Permits, WorkerKind, WorkerPool, WorkerRecord
 from headway.runtime.loop import Loop
 from headway.runtime.options import RuntimeOptions
@@ -26,6 +25,7 @@ from headway.runtime.rpc.messages import DriverConfig, Handshake, WorkerConfig
 from headway.runtime.rpc.object_files import remove_partial
 from headway.runtime.rpc.protocols import COORDINATOR_REQUESTS, EMBEDDED_COORDINATOR, WORKER_REPORTS
 from headway.runtime.rpc.serialization import Value, free
+from headway.runtime.rpc.sockets import SocketLink, listen
 from headway.runtime.scope import Waited
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.autoscaler_demand import Bundles

@@ -13,11 +13,11 @@ from headway.runtime.embedded.client import EmbeddedClient, env_vars
 from headway.runtime.embedded.launcher_client import LauncherClient
 from headway.runtime.embedded.object_store import SharedMemoryStore
 from headway.runtime.embedded.spill_folder import create_spill_folder
-from headway.runtime.embedded.transport import SocketLink, connect, read_handshake
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions, RuntimeOptions
 from headway.runtime.rpc.descriptors import allow_many_files, is_shortage, out_of_descriptors
 from headway.runtime.rpc.object_files import create_store
+from headway.runtime.rpc.sockets import SocketLink, connect, read_handshake
 from headway.runtime.session import ANNOUNCEMENT
 from headway.scheduling.tasks.resources import ResourceDemand
 

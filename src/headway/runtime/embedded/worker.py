@@ -26,12 +26,12 @@ from headway.runtime.core.results import (
     split_results,
 )
 from headway.runtime.embedded.client import EmbeddedClient
-from headway.runtime.embedded.transport import SocketLink, read_handshake
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions
 from headway.runtime.rpc.messages import STREAMING, ActorInit, PackedTask, unpack_urgency
 from headway.runtime.rpc.protocols import WORKER, WORKER_REPORTS, WorkerMessages, WorkerReports
 from headway.runtime.rpc.serialization import SerializedError, Value
+from headway.runtime.rpc.sockets import SocketLink, read_handshake
 from headway.runtime.scope import TaskScope, current_scope
 from headway.runtime.session import use_backend
 from headway.telemetry import tracing

@@ -49,9 +49,11 @@ def connect(
             configure_logging=not logs.current_format(),
             logging_level=logging.WARNING,
         )
-    return RayClient(
+    client = RayClient(
         address, namespace, starvation, is_fixed=is_fixed, disconnect=cleanup.pop_all().close
     )
+    client.transport.uses_sockets = not address.startswith(CLIENT_SCHEME)
+    return client
 
 
 def _own_node(address: str) -> internals.NodeInfo:

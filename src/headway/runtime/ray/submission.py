@@ -90,17 +90,17 @@ class RemoteFunctionCache:
             "max_retries": 0 if runner is worker.run_batch else task.options.max_retries,
             "max_calls": max_calls,
         }
-        if task.lender:
-            settings |= {"num_cpus": 0, "scheduling_strategy": internals.prefer_node(task.lender)}
         if runtime_env := task.environment.runtime_env:
             settings["runtime_env"] = runtime_env
         if runner is worker.run_large_task:
             settings["num_returns"] = 2
         # Ray counts calls by function, so a user's function with `max_calls` needs its own.
-        key = repr((runner.__name__, max_calls and task.spec.name, settings))
+        key = repr((runner.__name__, max_calls and task.spec.name, task.lender, settings))
         if key not in self._functions:
             if len(self._functions) > MAX_REMOTE_FUNCTIONS:
                 self._functions.clear()
+            if task.lender:
+                settings.update(num_cpus=0, scheduling_strategy=internals.prefer_node(task.lender))
             function = _distinct(runner, key) if max_calls else runner
             self._functions[key] = internals.task_submitter(ray.remote(**settings)(function))
         return self._functions[key]

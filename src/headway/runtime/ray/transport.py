@@ -7,9 +7,13 @@ reorder calls to a threaded actor, so both directions are numbered.
 An open exchange holds one of Ray's threads, whose number is fixed. When few are left, an exchange
 returns a promise of its answer instead. An async Ray actor would have no such limit, but takes half
 as long again for each call.
+
+On one node, the same exchanges go through a socket, and none stays open. Those that hold refs or
+large values still go through Ray, which must count and store them.
 """
 
 import secrets
+import socket
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,14 +25,15 @@ import ray
 
 from headway.runtime.core.client import CoreClient
 from headway.runtime.loop import Timer
-from headway.runtime.ray import internals
+from headway.runtime.ray import internals, local_sockets
 from headway.runtime.ray.messages import Exchange, ExchangeReply
 from headway.runtime.ray.object_store import PromiseActor, RayObjectStore, decode, encode
 from headway.runtime.ray.remote_calls import RefWatcher, call_actor
-from headway.runtime.rpc.links import Accept, Handlers, LinkMessage, MessageLink
+from headway.runtime.rpc.links import Accept, Handlers, LinkMessage, MessageLink, Service
 from headway.runtime.rpc.messages import priority_of
 from headway.runtime.rpc.protocols import ActorCallerMessages, ActorServerMessages
 from headway.runtime.rpc.serialization import SerializedError
+from headway.runtime.rpc.sockets import SocketLink
 from headway.scheduling.slots import CONTROL, class_index
 
 THREADS = 64
@@ -61,6 +66,25 @@ class ActorEndpoint(Protocol):
     def exchange(self, encoded: bytes | Exchange) -> Answer: ...
 
 
+class SocketCallerMessages(Protocol):
+    """From an actor to a caller on its node."""
+
+    def reply(self, encoded: bytes) -> None: ...
+
+    def collect(self) -> None:
+        """Asks for an exchange through Ray, since the next reply cannot go through the socket."""
+
+
+class SocketActorMessages(Protocol):
+    def hello(self, caller: str) -> None: ...
+
+    def exchange(self, encoded: bytes) -> None: ...
+
+
+_SOCKET_CALLER = Service(SocketCallerMessages)
+_SOCKET_ACTOR = Service(SocketActorMessages)
+
+
 class _Resequencer:
     def __init__(self) -> None:
         self.early: dict[int, list[LinkMessage]] = {}
@@ -77,6 +101,8 @@ class _Resequencer:
 
 
 class _CallerLink:
+    """Implements `MessageLink` and `SocketCallerMessages`."""
+
     def __init__(
         self, transport: "RayTransport", actor_id: int, incarnation: str, handlers: Handlers
     ) -> None:
@@ -92,10 +118,26 @@ class _CallerLink:
         self._messages: list[LinkMessage] = []
         self._in_flight = self._unanswered = 0
         self._broken = False
+        self._socket: SocketLink | None = None
 
     @property
-    def is_reusable(self) -> bool:
+    def is_idle(self) -> bool:
         return not (self._broken or self._unanswered or self._in_flight or self._messages)
+
+    def use_socket(self, sock: socket.socket) -> None:
+        handlers = _SOCKET_CALLER.handlers(self)
+        self._socket = SocketLink(self._transport.loop, sock, handlers, self.close_socket)
+        self._to_actor = _SOCKET_ACTOR.stub(self._socket.send)
+        self._to_actor.hello(self._caller)
+
+    def close_socket(self) -> None:
+        """An idle link goes on through Ray, which tells its next call if the actor has died."""
+        if self._socket:
+            self._socket.close()
+            self._socket = None
+            if not (self.is_idle or self._broken):
+                self._broken = True
+                self._go_on()
 
     def send(self, name: str, /, *arguments: Any) -> None:
         if not self._messages:
@@ -104,17 +146,39 @@ class _CallerLink:
         self._unanswered += name == _CALL
 
     def is_drained(self) -> bool:
-        return not self._messages
+        return not self._messages and (self._socket is None or self._socket.is_drained())
+
+    def reply(self, encoded: bytes | ExchangeReply) -> None:
+        number, messages, load = decode(encoded)
+        self._transport.loop.traffic += len(messages)
+        for name, arguments in self._replies.put(number, messages):
+            self._unanswered -= name == _REPLY
+            self._handlers[name](*arguments)
+        # With no call open, no reply would come to keep the load up to date.
+        self.load[:] = load if self._unanswered else (0, 0, 0)
+
+    def collect(self) -> None:
+        self._exchange(through_ray=True)
 
     def _flush(self) -> None:
-        wanted = self._messages or (self._unanswered and not self._in_flight)
+        if self._socket:
+            if self._messages:
+                self._exchange(through_ray=False)
+        elif self._in_flight < (MAX_IN_FLIGHT if self._messages else min(1, self._unanswered)):
+            self._exchange(through_ray=True)
+
+    def _exchange(self, *, through_ray: bool) -> None:
         actor = self._transport.client.objects.find(self._actor_id)
-        if wanted and actor and self._in_flight < MAX_IN_FLIGHT and not self._broken:
-            messages, self._messages = self._messages, []
+        if actor is None or self._broken:
+            return
+        messages, self._messages = self._messages, []
+        encoded = encode((self._incarnation, self._caller, next(self._numbers), messages))
+        if type(encoded) is bytes and not through_ray:
+            self._to_actor.exchange(encoded)
+        else:
             self._in_flight += 1
-            exchange = self._incarnation, self._caller, next(self._numbers), messages
-            reply = internals.submit_call(actor.serialized_ref, _EXCHANGE, encode(exchange))
-            self._transport.watcher.watch(reply, self._answered)
+            answer = internals.submit_call(actor.serialized_ref, _EXCHANGE, encoded)
+            self._transport.watcher.watch(answer, self._answered)
 
     def _answered(self, outcome: "Answer | BaseException") -> None:
         if isinstance(outcome, ray.ObjectRef):  # the actor owns it, so it fails if the actor dies
@@ -123,14 +187,12 @@ class _CallerLink:
         self._in_flight -= 1
         if outcome is None or isinstance(outcome, BaseException):
             self._broken = True
+            self.close_socket()
         else:
-            number, messages, load = decode(outcome)
-            self._transport.loop.traffic += len(messages)
-            for name, arguments in self._replies.put(number, messages):
-                self._unanswered -= name == _REPLY
-                self._handlers[name](*arguments)
-            # With no call open, no reply would come to keep the load up to date.
-            self.load[:] = load if self._unanswered else (0, 0, 0)
+            self.reply(outcome)
+        self._go_on()
+
+    def _go_on(self) -> None:
         if not self._broken:
             self._transport.loop.writes.append(self._flush)
         elif not self._in_flight:
@@ -138,21 +200,34 @@ class _CallerLink:
 
 
 class _ActorLink:
+    """Implements `MessageLink`."""
+
     def __init__(self, transport: "RayTransport") -> None:
         self.priority_class = 0
         """That of the caller's latest call."""
-        self._transport = transport
-        self._exchanges = _Resequencer()
-        self._numbers = count()
-        self._messages: list[LinkMessage] = []
         self.answer_with: Callable[[Answer], object] | None = None
         """Ends the exchange that is open."""
+        self._transport = transport
+        self._exchanges = _Resequencer()
+        self._next_number = 0
+        self._messages: list[LinkMessage] = []
         self._unanswered = 0
         self._silent_checks = 0
+        self._socket: SocketLink | None = None
+        self._awaits_collection = False
 
     def accept(self, handlers: Handlers, lost: Callable[[], None]) -> MessageLink:
         self._handlers, self.lost = handlers, lost
         return self
+
+    def use_socket(self, link: SocketLink) -> None:
+        self._socket, self._to_caller = link, _SOCKET_CALLER.stub(link.send)
+        self._answer()
+        self._flush()
+
+    def socket_lost(self) -> None:
+        self._socket, self._silent_checks = None, MAX_SILENT_CHECKS
+        self.lost()
 
     def send(self, name: str, /, *arguments: Any) -> None:
         if not self._messages:
@@ -161,25 +236,27 @@ class _ActorLink:
         self._unanswered -= name == _REPLY
 
     def is_drained(self) -> bool:
-        return not (self._messages and self.is_busy)
+        is_written = self._socket is None or self._socket.is_drained()
+        return is_written and not (self._messages and self.is_busy)
 
-    def receive(
-        self, number: int, messages: list[LinkMessage], answer: "SimpleQueue[Answer]"
-    ) -> None:
-        self._answer()
-        self.answer_with, self._silent_checks = answer.put, 0
+    def receive(self, number: int, messages: list[LinkMessage]) -> None:
+        self._silent_checks = 0
         for name, arguments in self._exchanges.put(number, messages):
             if name == _CALL:
                 self._unanswered += 1
                 self.priority_class = class_index(priority_of(arguments[0]))
             self._handlers[name](*arguments)
-        # Keep the exchange open only if there is nothing to send now, and something will come.
-        if self._messages or not (self._unanswered or self._exchanges.early):
+
+    def open_exchange(self, answer_with: Callable[[Answer], object]) -> None:
+        """Keeps it open only if there is nothing to send now, and something will come."""
+        self._answer()
+        self.answer_with, self._awaits_collection = answer_with, False
+        if self._messages or self._socket or not (self._unanswered or self._exchanges.early):
             self._answer()
 
     def check_caller(self) -> None:
         """A caller that is presumed dead keeps its link, in case it was only stalled."""
-        if self.is_busy:
+        if self.is_busy and not self._socket:
             self._silent_checks += 1
             if self._silent_checks == MAX_SILENT_CHECKS:
                 self.lost()
@@ -191,14 +268,49 @@ class _ActorLink:
         return bool(self._unanswered or self._messages) and self._silent_checks < MAX_SILENT_CHECKS
 
     def _flush(self) -> None:
-        if self._messages:
+        if not self._messages or self._awaits_collection:
+            return
+        if not self._socket:
             self._answer()
+        elif type(encoded := self._encode()) is bytes:
+            self._send(self._to_caller.reply, encoded)
+        else:
+            self._awaits_collection = True
+            self._to_caller.collect()
 
     def _answer(self) -> None:
         if answer_with := self.answer_with:
-            reply = next(self._numbers), self._messages, self._transport.load[:]
-            self.answer_with, self._messages = None, []
-            answer_with(encode(reply))
+            self.answer_with = None
+            self._send(answer_with, self._encode())
+
+    def _encode(self) -> bytes | ExchangeReply:
+        return encode((self._next_number, self._messages, self._transport.load[:]))
+
+    def _send(self, send: Callable[[Any], object], encoded: bytes | ExchangeReply) -> None:
+        self._next_number, self._messages = self._next_number + 1, []
+        send(encoded)
+
+
+class _SocketCaller:
+    """An actor's end of a socket. Implements `SocketActorMessages`."""
+
+    def __init__(self, transport: "RayTransport", sock: socket.socket) -> None:
+        self._transport = transport
+        self._link: _ActorLink | None = None
+        self._socket = SocketLink(transport.loop, sock, _SOCKET_ACTOR.handlers(self), self._lost)
+
+    def hello(self, caller: str) -> None:
+        self._link = self._transport.link_to(caller)
+        self._link.use_socket(self._socket)
+
+    def exchange(self, encoded: bytes) -> None:
+        assert self._link
+        _, _, number, messages = decode(encoded)
+        self._link.receive(number, messages)
+
+    def _lost(self) -> None:
+        if self._link:
+            self._link.socket_lost()
 
 
 class RayTransport:
@@ -210,8 +322,10 @@ class RayTransport:
         self.loop = watcher.loop
         self.watcher = watcher
         self.load = [0, 0, 0]
-        self.incarnation = secrets.token_hex(8)
+        self.incarnation = ""
         """The address of the actor in this process, if there is one. A restart changes it."""
+        self.uses_sockets = False
+        """Off in a task, since Ray frees its CPUs only while it waits for a call of Ray's."""
         self._links: dict[str, _CallerLink] = {}  # by incarnation, the latest last
         self._callers: dict[str, _ActorLink] = {}
         self._store = store
@@ -222,29 +336,40 @@ class RayTransport:
         self, actor_id: int, address: str, handlers: Handlers, lost: Callable[[], None]
     ) -> tuple[MessageLink, Sequence[int]]:
         link = self._links.pop(address, None)
-        if link is None or not link.is_reusable:
+        if link is None or not link.is_idle:
             link = _CallerLink(self, actor_id, address, handlers)
+            is_local = self.uses_sockets and address.endswith(self.client.node)
+            if is_local and (sock := local_sockets.connect(address)):
+                link.use_socket(sock)
         link.lost, self._links[address] = lost, link
         if len(self._links) > MAX_LINKS:
-            del self._links[next(iter(self._links))]
+            oldest = self._links.pop(next(iter(self._links)))
+            if oldest.is_idle:
+                oldest.close_socket()
         return link, link.load
 
     def listen(
         self, called: Callable[[Accept], object], *, is_routed: bool
     ) -> "RayTransport | None":
-        self._called = called
+        self._called, self.incarnation = called, f"{secrets.token_hex(8)}-{self.client.node}"
+        local_sockets.listen(self.loop, self.incarnation, partial(_SocketCaller, self))
         self.client.coordinator.actor_listening(self.incarnation)
         return self if is_routed else None
+
+    def link_to(self, caller: str) -> _ActorLink:
+        if (link := self._callers.get(caller)) is None:
+            link = self._callers[caller] = _ActorLink(self)
+            self._called(link.accept)
+        return link
 
     def exchange(self, caller: str, number: int, messages: list[LinkMessage]) -> Answer:
         """Runs on one of Ray's threads, without the loop's lock."""
         answer = SimpleQueue[Answer]()
         with self.loop:
-            if (link := self._callers.get(caller)) is None:
-                link = self._callers[caller] = _ActorLink(self)
-                self._called(link.accept)
+            link = self.link_to(caller)
             self._timer = self._timer or self.loop.at(time.monotonic() + CHECK_SECONDS, self._check)
-            link.receive(number, messages, answer)
+            link.receive(number, messages)
+            link.open_exchange(answer.put)
             if link.answer_with and len(self._held) >= MAX_HELD_THREADS[link.priority_class]:
                 promises, id = self._store.promise_actor, self.client.objects.new_id()
                 link.answer_with = partial(call_actor, promises, PromiseActor.resolve, id)

@@ -68,7 +68,6 @@ class BaseRayClient(CoreClient, ABC):
     store: RayObjectStore
     watcher: RefWatcher
     transport: RayTransport
-    node: str
     actor_started: Future[str | SerializedError]
     """In an actor's process: gets the actor's incarnation, or its constructor's error."""
 
@@ -233,7 +232,7 @@ class RayActor:
 
     def __init__(self, request: ActorRequest) -> None:
         self._client = client = _set_up(request.setup)
-        client.loop.stop_deferring_interrupts()
+        client.transport.uses_sockets = True
         self._name = request.init.class_name
         client.actor_started = Future()
         client.actor_started.set_running_or_notify_cancel()
