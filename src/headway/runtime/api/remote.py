@@ -13,6 +13,7 @@ from headway.runtime.backend import ActorInterface, MethodSpec, RemoteCode
 from headway.runtime.core import signatures
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.signatures import CallChecker
+from headway.runtime.ids import ActorID
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend
@@ -133,6 +134,10 @@ class ActorHandle:
     def __init__(self, ref: ObjectRef, interface: ActorInterface) -> None:
         self._ref = ref
         self._interface = interface
+
+    @property
+    def _actor_id(self) -> ActorID:
+        return ActorID(self._ref.hex().zfill(32))
 
     def __getattr__(self, name: str) -> "ActorMethod":
         class_name, methods = self._interface

@@ -1,7 +1,7 @@
 """A client's side of actors. Calls go straight to the actor's process."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 from headway.exceptions import ActorUnavailableError, HeadwayError, RaySystemError
 from headway.runtime.core.objects import ObjectTable, Ref
 from headway.runtime.core.results import CANCELLED, EXPIRED
+from headway.runtime.core.task_states import MAX_ENDED, error_type
 from headway.runtime.loop import Timer
 from headway.runtime.routing import Route
 from headway.runtime.rpc import descriptors
@@ -166,6 +167,8 @@ class ActorCaller:
         """By the id of each of their results."""
         self.handlers: Handlers = {}
         """For what actors send back. The client sets them."""
+        self.ended = deque[tuple[int, str, int, str | None]](maxlen=MAX_ENDED)
+        """For `util.state`: the latest calls' ids, methods, actors and types of error."""
         self._loop = objects.loop
         self._coordinator = objects.coordinator
         self._transport = transport
@@ -429,6 +432,8 @@ class ActorCaller:
             self._objects.settle(ref, value)
         if call.route and call.actor:
             call.route.ended(call)
+        elif call.actor and call.urgency.priority != CONTROL:
+            self.ended.append((call.id, call.method, call.actor.id, error_type(results[0])))
 
 
 def _report_hold(call: OutgoingCall) -> None:

@@ -34,7 +34,11 @@ def host_actor(client: CoreClient, init: ActorInit, inputs: list[Value]) -> NoRe
     try:
         cls = unpack(inputs[0])
         methods = methods_of(cls)
-        pools = {name: pool for name, each in methods.items() if (pool := batch_function(each))}
+        pools = {
+            name: pool
+            for name, each in methods.items()
+            if (pool := batch_function(each)) and not pool.overlaps
+        }
         server = ActorServer(client, pools)
         if any(map(is_async, methods.values())):
             # Imported here because asyncio is slow to import.

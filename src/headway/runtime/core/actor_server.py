@@ -1,5 +1,6 @@
 """An actor's side of its connections: calls come in, and replies go out."""
 
+import pickle
 import threading
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from headway.runtime.core.batch_pool import BatchFunction
 from headway.runtime.core.client import CoreClient
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import CANCELLED, EXPIRED, pack_error, pack_results, split_results
+from headway.runtime.core.task_states import RUNNING_CALLS
 from headway.runtime.loop import Timer
 from headway.runtime.routing import DUPLEX, PlainItem
 from headway.runtime.rpc.links import Accept, LoadReporter, bind
@@ -89,6 +91,7 @@ class ActorServer:
         self._loop = client.loop
         self._unstarted: dict[int, IncomingCall] = {}  # whoever pops a call from here answers it
         self._started: dict[int, IncomingCall] = {}
+        client.running_calls = self._started
         self._load: LoadReporter | None = None  # only a `RoutedActor` has one, and keeps stats
         self._stats = CallStats()
         self._mailbox_lock = threading.Lock()
@@ -197,6 +200,9 @@ class ActorServer:
 
     def on_call(self, caller: CallerConnection, packed: PackedCall) -> None:
         id, method, arguments, inputs, returns, packed_urgency, held_seconds, report_waits = packed
+        if method == RUNNING_CALLS:
+            caller.stub.reply(id, [pickle.dumps(list(self._started))], False, None)
+            return
         urgency = unpack_urgency(packed_urgency)
         call = self._unstarted[id] = IncomingCall(
             caller=caller,

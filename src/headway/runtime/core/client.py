@@ -2,13 +2,18 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
 import cloudpickle
 
-from headway.exceptions import GetTimeoutError, InvalidRequest, RaySystemError
+from headway.exceptions import (
+    ActorAlreadyExistsError,
+    GetTimeoutError,
+    InvalidRequest,
+    RaySystemError,
+)
 from headway.runtime.backend import Arguments, RemoteCode, Returns, Waitable
 from headway.runtime.core.actor_caller import ActorCaller, OutgoingCall
 from headway.runtime.core.objects import ObjectStore, ObjectTable, Ref
@@ -79,6 +84,8 @@ class CoreClient:
         """Whether output has gone to the coordinator that the next reply must not overtake."""
         self.when_dismissed: Callable[[], None] | None = None
         """Makes the actor that this process hosts exit. Call it with the loop's lock held."""
+        self.running_calls: Mapping[int, Any] = {}
+        """In an actor: the `IncomingCall`s that it is running, by id."""
         self._lost_because: str | None = None  # why the coordinator is gone
         self._specs: dict[int, tuple[TaskOptions, TaskSpec]] = {}  # by the options' identity
 
@@ -246,8 +253,8 @@ def _return_count(num_returns: int | str) -> int:
     return num_returns if isinstance(num_returns, int) else STREAMING
 
 
-def name_taken(name: str | None) -> InvalidRequest:
-    return InvalidRequest(
+def name_taken(name: str | None) -> ActorAlreadyExistsError:
+    return ActorAlreadyExistsError(
         f"an actor is already named {name!r}; use headway.get_actor, or pass get_if_exists=True",
         "name",
     )

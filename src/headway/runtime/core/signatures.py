@@ -26,11 +26,17 @@ def bare_signature(target: Callable[..., Any], *, skip: int = 0) -> Signature | 
 
 
 def is_generator(function: object) -> bool:
-    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+    return inspect.isgeneratorfunction(function) or _is_async_generator(function)
 
 
 def is_async(function: object) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    return inspect.iscoroutinefunction(function) or _is_async_generator(function)
+
+
+def _is_async_generator(function: object) -> bool:
+    """A streaming batch is a plain function that queues its item and returns an async generator."""
+    pool = getattr(function, "_headway_batch", None)
+    return inspect.isasyncgenfunction(pool.function if pool else function)
 
 
 class CallChecker:
