@@ -164,3 +164,35 @@ def test_health_follows_the_replicas_and_the_port_is_on_loopback(port, http, gat
     eventually(lambda: http.get("/health").status_code == 503)
     gate.open()
     eventually(lambda: http.get("/health").status_code == 200)
+
+
+def test_only_a_bare_parameter_named_like_a_request_gets_one(port, http):
+    def typed(request: dict):
+        return request
+
+    def optional(given: Request | None):
+        yield from given.method
+
+    for function in (typed, optional, lambda requests: requests):
+        serve.run(serve.deployment(function).bind(), port=port)
+        expected = "POST" if function is optional else '{"a":1}'
+        assert http.post("/", json={"a": 1}).text == expected
+
+
+def test_rays_probe_needs_no_key_and_its_list_of_apps_an_admins(port, http, tmp_path):
+    (keys := tmp_path / "keys.toml").write_text('keys = [{key = "k", tenant = "t"}]')
+    serve.run(urgency_of.bind(), port=port, keys=keys)
+    assert http.get("/-/healthz").status_code == 200
+    statuses = [http.get("/-/routes", headers={"x-api-key": key}).status_code for key in "xk"]
+    assert statuses == [401, 403]
+
+
+def test_an_unchanged_app_keeps_its_replicas_if_new_ones_have_no_room(caplog):
+    whole_machine = {"num_cpus": headway.cluster_resources()["CPU"]}
+    app = urgency_of.options(ray_actor_options=whole_machine).bind()
+    serve.run(app)
+    eventually(lambda: not headway.available_resources().get("CPU"))
+    before = replicas("urgency_of")
+    serve.run(app)
+    assert replicas("urgency_of") == before
+    assert "no CPU is free" in caplog.text

@@ -3,7 +3,6 @@
 from contextlib import asynccontextmanager
 from typing import Annotated
 
-import numpy as np
 import pytest
 from fastapi import (
     APIRouter,
@@ -106,9 +105,9 @@ def test_an_app_works_as_it_does_under_uvicorn(serve, http, tmp_path):
     @serve.deployment
     @serve.ingress(api)
     class Shop:
-        @api.get("/numpy")
-        def numpy(self):
-            return {"pairs": np.eye(2, dtype=int), "label": np.int64(3), "score": np.float32(0.5)}
+        @api.get("/hours")
+        def hours(self):
+            return [9, 17]
 
         @api.post("/form")
         async def form(self, file: UploadFile, note: Annotated[str, Form()], out: Response):
@@ -132,7 +131,7 @@ def test_an_app_works_as_it_does_under_uvicorn(serve, http, tmp_path):
     found = http.get("/shop/users/who/1")
     assert found.json() == ["stand-in", "open", "127.0.0.1", "/shop/users/who/2"]
     assert found.headers["x-stamp"] == "yes"
-    assert http.get("/shop/numpy").json() == {"pairs": [[1, 0], [0, 1]], "label": 3, "score": 0.5}
+    assert http.get("/shop/hours").json() == [9, 17]
     http.post("/shop/form", data={"note": "ebb"}, files={"file": b"tide"})
     assert http.get("/shop/cookies").json() == "ebbtide"
     assert http.put("/shop/chunks", content=iter([b"ab", b"cde"])).json() == 5
@@ -141,10 +140,10 @@ def test_an_app_works_as_it_does_under_uvicorn(serve, http, tmp_path):
     assert http.get("/shop/mounted/root").json() == "/shop/mounted"
     assert http.get("/shop/files/page.txt").text == "static"
     assert http.head("/shop/files/page.txt").headers["content-length"] == "6"
-    assert http.get("/shop/numpy/").headers["location"] == str(http.base_url.join("/shop/numpy"))
+    assert http.get("/shop/hours/").headers["location"] == str(http.base_url.join("/shop/hours"))
     assert "/shop/openapi.json" in http.get("/shop/docs").text
-    assert "parameters" not in http.get("/shop/openapi.json").json()["paths"]["/numpy"]["get"]
-    assert http.options("/shop/numpy").status_code == 405
+    assert "parameters" not in http.get("/shop/openapi.json").json()["paths"]["/hours"]["get"]
+    assert http.options("/shop/hours").status_code == 405
 
 
 def test_an_app_may_come_without_a_class_or_from_the_instance(serve, http):

@@ -227,7 +227,8 @@ def _make_spec(
     members = methods_of(target).values() if inspect.isclass(target) else [target]
     batches = [int(pool.limits.max_size) for each in members if (pool := batch_function(each))]
     ongoing = options.max_ongoing_requests or max([MAX_ONGOING_REQUESTS, *batches])
-    code = dumps((target, *arguments), f"{name} or what it refers to")
+    has_ingress = hasattr(target, INGRESS)
+    code = dumps((target, *arguments), f"{name} or what it refers to", has_ingress=has_ingress)
     fixed = (  # a change to any of these needs new replicas
         target,
         arguments,
@@ -241,7 +242,7 @@ def _make_spec(
         replace(options, name=name, user_config=None, max_ongoing_requests=ongoing),
         code,
         None if config is None else dumps(config, f"the user_config of {name}"),
-        fingerprint((deployment.name, *fixed, config is None)),
+        fingerprint((deployment.name, *fixed, config is None), has_ingress=has_ingress),
         pinned=key,
         traits=deployment._traits,
         checks_health=bool(method_of(target, "check_health")),

@@ -8,11 +8,13 @@ import hashlib
 import io
 import pickle
 import pkgutil
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, ContextVar
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -21,7 +23,8 @@ from typing import Any
 
 import cloudpickle
 
-from headway.deployments.graph.nodes import Deployment
+from headway.deployments.graph.nodes import Deployment, GraphNode
+from headway.runtime.rpc.reducers import reduce_special
 from headway.runtime.rpc.serialization import reduce_code, users_file
 
 # Class attributes that follow from the rest, and differ between runs of the same source.
@@ -40,9 +43,15 @@ class _AppPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle, extended to FastAPI apps. Each replica gets locks, thread pools and context
     variables of its own."""
 
+    def __init__(self, file: io.BytesIO, has_ingress: bool) -> None:
+        super().__init__(file)
+        self._has_ingress = has_ingress
+
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:
             return reduce_code(obj)
+        if special := reduce_special(obj):
+            return special
         if type(obj) in _LOCKS:
             return _LOCKS[type(obj)], ()
         if type(obj) is threading.local:
@@ -56,20 +65,56 @@ class _AppPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if starlette and type(obj) is starlette.State:  # unpickling one recurses
             return starlette.State, ({name: obj[name] for name in obj},)
         reduced = super().reducer_override(obj)
-        is_model = isinstance(obj, type) and vars(obj).get("__pydantic_complete__")
-        if is_model and reduced is not NotImplemented and len(reduced) > 2:
+        if reduced is NotImplemented or len(reduced) < 3:
+            return reduced
+        module = obj.__globals__.get("__name__", "") if type(obj) is FunctionType else ""
+        if module.startswith("fastapi."):
+            # A route is made of closures, which must see what `teach_fastapi_arrays` changes.
+            make, (code, _, *others), *rest = reduced
+            reduced[2][1]["__globals__"] = {}
+            return make, (code, _GlobalsOf(module), *others), *rest
+        if type(obj) is FunctionType and self._has_ingress:
+            reduced[2][1]["__globals__"] |= _named_by_annotations(obj)
+        elif isinstance(obj, type) and vars(obj).get("__pydantic_complete__"):
             # A model holds the variables of the function that defined it, and no longer needs them.
             reduced[2][0]["__pydantic_parent_namespace__"] = None
         return reduced
 
 
+@dataclass
+class _GlobalsOf:
+    """Unpickles as a module's own namespace."""
+
+    module: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return vars, (sys.modules[self.module],)
+
+
+def _named_by_annotations(function: FunctionType) -> dict[str, Any]:
+    """FastAPI evaluates string annotations, and cloudpickle keeps only the globals in the code."""
+    texts = [each for each in function.__annotations__.values() if isinstance(each, str)]
+    names = re.findall(r"(?<![.\w])\w+", " ".join(texts))
+    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    return {k: v for k, v in found.items() if not isinstance(v, Deployment | GraphNode)}
+
+
+def globals_holding(value: object) -> list[tuple[str, str]]:
+    """The module and name of each global variable that is `value`, outside the main script."""
+    main = sys.modules["__main__"]
+    return sorted(
+        (module_name, name)
+        for module_name, module in list(sys.modules.items())
+        if type(module) is ModuleType and module is not main
+        for name, each in list(vars(module).items())
+        if each is value
+    )
+
+
 def _reduce_variable(variable: ContextVar[Any]) -> tuple[Any, ...]:
     """A module's variable is imported, since a copy would not be the one that the module sets."""
-    for module_name, module in list(sys.modules.items()):
-        if module is not sys.modules["__main__"]:
-            for name, value in list(getattr(module, "__dict__", {}).items()):
-                if value is variable:
-                    return pkgutil.resolve_name, (f"{module_name}:{name}",)
+    for module, name in globals_holding(variable):
+        return pkgutil.resolve_name, (f"{module}:{name}",)
     try:
         return partial(ContextVar, default=Context().run(variable.get)), (variable.name,)
     except LookupError:
@@ -95,8 +140,8 @@ def _import_deployed(module: str, name: str) -> Any:
 class _Fingerprinter(_AppPickler):
     """Leaves out line numbers, and what differs between two runs of the same source."""
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+    def __init__(self, file: io.BytesIO, has_ingress: bool) -> None:
+        super().__init__(file, has_ingress)
         self.imports_users_code = False
 
     def persistent_id(self, obj: Any) -> Any:
@@ -112,6 +157,8 @@ class _Fingerprinter(_AppPickler):
         if type(obj) is CodeType:
             constants = [sorted(map(repr, c)) if type(c) is frozenset else c for c in obj.co_consts]
             return tuple, ([obj.co_code, obj.co_names, obj.co_varnames, constants],)
+        if special := reduce_special(obj):  # it lacks the layout that is taken apart below
+            return special
         reduced = super().reducer_override(obj)
         if isinstance(obj, ModuleType):
             self.imports_users_code |= bool(users_file(obj))
@@ -128,29 +175,30 @@ class _Fingerprinter(_AppPickler):
         return reduced
 
 
-def dumps(value: object, what: str) -> bytes:
+def dumps(value: object, what: str, *, has_ingress: bool = False) -> bytes:
     file = io.BytesIO()
     try:
-        _DeploymentPickler(file).dump(value)
+        _DeploymentPickler(file, has_ingress).dump(value)
     except _UNPICKLABLE as error:
         raise TypeError(
             f"{what} cannot be pickled: {error}. Make such things as open files and connections "
-            "in the deployment's constructor"
+            f"in the deployment's constructor{' or its lifespan' if has_ingress else ''}"
         ) from error
     return file.getvalue()
 
 
-def fingerprint(value: object) -> str:
+def fingerprint(value: object, *, has_ingress: bool = False) -> str:
     """Equal for the same code and values. When in doubt, it differs.
 
     If the code imports any of the user's modules, an edit to any that is loaded changes it.
     """
     file = io.BytesIO()
-    pickler = _Fingerprinter(file)
+    pickler = _Fingerprinter(file, has_ingress)
     try:
         pickler.dump(value)
     except _UNPICKLABLE:  # such as a connection in the module that replicas import the code from
-        file, pickler.imports_users_code = io.BytesIO(dumps(value, "a deployment")), True
+        file = io.BytesIO(dumps(value, "a deployment", has_ingress=has_ingress))
+        pickler.imports_users_code = True
     digest = hashlib.sha256(file.getbuffer())
     if pickler.imports_users_code:
         main = sys.modules["__main__"]

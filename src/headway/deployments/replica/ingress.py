@@ -3,13 +3,21 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
+
+from headway.deployments.graph.pickling import globals_holding
 
 INGRESS = "_headway_ingress"
 """The attribute in which a class keeps its app."""
 _BUILD_APP = "__serve_build_asgi_app__"
+
+
+class _Ingress(NamedTuple):
+    app: Any
+    variables: list[tuple[str, str]]
+    """The modules' variables that are the app. A replica that gets a copy of the app sets them to
+    it, since those modules' routes and lifespan may use `app.state`."""
 
 
 def ingress(app: Any = None) -> Callable[..., Any]:
@@ -27,17 +35,12 @@ def ingress(app: Any = None) -> Callable[..., Any]:
             raise TypeError("@serve.ingress goes on a class, below @serve.deployment")
         if app is None and not hasattr(cls, _BUILD_APP):
             raise ValueError(f"give ingress an app, or give {cls.__name__} a method {_BUILD_APP}")
-        routes = [route for router in _routers(app) for route in router.routes]
-        for endpoint in filter(inspect.isfunction, (getattr(r, "endpoint", None) for r in routes)):
-            # Evaluated now, since pickling drops the globals that only a string annotation names.
-            with suppress(NameError):
-                endpoint.__annotations__ = inspect.get_annotations(endpoint, eval_str=True)
         is_importable = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
         if is_importable or INGRESS in vars(cls):
             # A replica would import the class without this app, or it already serves another.
             names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
             cls = type(cls.__name__, (cls,), names | {"__doc__": cls.__doc__})
-        setattr(cls, INGRESS, [app])  # in a list, or a function would become a method
+        setattr(cls, INGRESS, _Ingress(app, globals_holding(app) if any(_routers(app)) else []))
         return cls
 
     return mark
@@ -52,7 +55,10 @@ class ASGIIngressDeployment:
 
 async def app_of(instance: Any) -> Any:
     """The ASGI app of a replica's instance, with the routes that are methods bound to it."""
-    (app,) = getattr(instance, INGRESS)
+    app, variables = getattr(instance, INGRESS)
+    for module, name in variables:
+        if module in sys.modules:
+            setattr(sys.modules[module], name, app)
     if app is None:
         app = getattr(instance, _BUILD_APP)()
     elif inspect.isroutine(app) and not _needs_arguments(app):
