@@ -20,15 +20,25 @@ from headway.runtime.api import (
     wait,
 )
 from headway.runtime.api.batching import batch
+from headway.runtime.api.configs import LoggingConfig
 from headway.runtime.api.remote import method
+from headway.runtime.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
 from headway.runtime.refs import ObjectRef, ObjectRefGenerator
 from headway.runtime.session import is_initialized, shutdown
+from headway.runtime_context import get_gpu_ids, get_runtime_context
 from headway.urgency import Urgency, current_urgency, urgency
 
 __all__ = [
+    "ActorID",
+    "JobID",
+    "LoggingConfig",
+    "NodeID",
     "ObjectRef",
     "ObjectRefGenerator",
+    "PlacementGroupID",
+    "TaskID",
     "Urgency",
+    "WorkerID",
     "available_resources",
     "batch",
     "cancel",
@@ -38,6 +48,8 @@ __all__ = [
     "exceptions",
     "get",
     "get_actor",
+    "get_gpu_ids",
+    "get_runtime_context",
     "init",
     "is_initialized",
     "kill",
@@ -56,6 +68,7 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> object:
-    if name in ("actor", "dag", "job_config", "testing"):  # few programs need what they import
+    # Few programs need what these import.
+    if name in ("actor", "cluster_utils", "dag", "job_config", "runtime_env", "testing"):
         return import_module(f"headway.{name}")
     raise AttributeError(f"module 'headway' has no attribute {name!r}")

@@ -187,7 +187,7 @@ def test_bad_input_is_refused_by_name():
         "^placement_group must be": lambda: PlacementGroupSchedulingStrategy(group.id),
         "index must be -1, or from 0 to 1": lambda: inside(call, group, 2),
         "-1 with no group": lambda: call.options(placement_group_bundle_index=0).remote(int),
-        "capture_child_tasks is not": lambda: PlacementGroupSchedulingStrategy(group, -1, True),
+        "capture_child_tasks must be": lambda: PlacementGroupSchedulingStrategy(group, -1, "yes"),
         "not both": lambda: inside(call, group, placement_group=group).remote(int),
         "does not fit": lambda: inside(call, group, 1).remote(int),
         "does not fit in any": lambda: inside(Caller, group, num_cpus=2).remote(),

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import headway
-from tests.runtime.conftest import embedded_only, eventually, is_alive, output
+from tests.runtime.conftest import embedded_only, eventually, free_resources, is_alive, output
 
 
 def test_a_script_needs_no_init_or_guard_and_shows_its_workers_output(script):
@@ -135,7 +135,7 @@ def test_another_program_joins_and_gets_workers_that_see_its_code(runtime, scrip
     """
     assert output(script(program, runtime.address)) == ["JOINED"]
     assert headway.get(headway.get_actor("kept", "shared").ping.remote()) == "pong"
-    eventually(lambda: headway.available_resources() == {"CPU": 1, "GPU": 2, "disk": 1})
+    eventually(lambda: free_resources() == {"CPU": 1, "GPU": 2, "disk": 1})
 
 
 @embedded_only

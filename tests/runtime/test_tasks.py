@@ -346,7 +346,7 @@ def test_an_exception_that_is_false_keeps_its_type():
         (lambda: headway.wait([echo.remote(1)], num_returns=2), ValueError, "from 1 to 1"),
         (lambda: echo.options(num_cpus=float("nan")), ValueError, "num_cpus must be"),
         (lambda: echo.options(priority="high"), ValueError, "priority must be"),
-        (lambda: echo.options(runtime_env={}), ValueError, "runtime_env is not an option"),
+        (lambda: echo.options(fallback_strategy=[]), ValueError, "fallback_strategy is not an"),
         (lambda: headway.init(), RuntimeError, "already in use"),
         (
             lambda: headway.get(echo.options(resources={"tpu": 1}).remote(1)),

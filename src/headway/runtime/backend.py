@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from headway.runtime.cluster import ClusterView
+from headway.runtime.introspection import Introspection
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, MethodOptions, TaskOptions
 from headway.runtime.placement import PlacementGroupManager
@@ -72,6 +73,9 @@ class RuntimeBackend(Protocol):
 
     @property
     def cluster(self) -> ClusterView: ...
+
+    @property
+    def introspection(self) -> Introspection: ...
 
     @property
     def scratch(self) -> Path:

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from numbers import Real
 from os import PathLike
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from headway.exceptions import InvalidRequest
+from headway.runtime.assignment import Assignment, merge_runtime_envs, variables_of
 from headway.runtime.placement import (
     GROUP,
+    NODE_ID_LABEL,
     STRATEGIES,
+    NodeAffinitySchedulingStrategy,
     PlacementGroupHandle,
     PlacementGroupSchedulingStrategy,
 )
@@ -33,6 +37,10 @@ from headway.validation.values import (
 _AMOUNT = number_rule("a number, 0 or more")
 _AT_LEAST_ONE = int_rule("a whole number, 1 or more", 1)
 _LIMIT = int_rule("a whole number, or -1 for no limit", -1)
+_ACCELERATOR_SHARE = 0.001
+"""How much of the resource "accelerator_type:NAME" that option asks for, as in Ray."""
+
+SchedulingStrategy = str | PlacementGroupSchedulingStrategy | NodeAffinitySchedulingStrategy
 
 
 def _is_dict_of(value: Any, accepts: Callable[[Any], object]) -> bool:
@@ -53,34 +61,67 @@ def _is_retry_exceptions(value: Any) -> bool:
     )
 
 
+def _is_dict_of_text(value: Any) -> bool:
+    return _is_dict_of(value, is_a(str))
+
+
+def _has_type_of_runtime_env(value: Any) -> bool:
+    return isinstance(value, Mapping) and _is_dict_of_text(variables_of(value))
+
+
 def _is_runtime_env(value: Any) -> bool:
-    variables = value.get("env_vars", {}) if isinstance(value, Mapping) else None
-    return _is_dict_of(variables, lambda text: isinstance(text, str))
+    """A variable that no process can have would fail only in the worker."""
+    return _has_type_of_runtime_env(value) and all(
+        name and "=" not in name and "\0" not in name + text
+        for name, text in variables_of(value).items()
+    )
+
+
+_LABELS = Rule(_is_dict_of_text, "a dict of strings", _is_dict_of_text)
 
 
 _CHECKER = OptionChecker(
     num_cpus=_AMOUNT,
     num_gpus=Rule(
-        lambda n: _AMOUNT.accepts(n) and (n < 1 or n % 1 == 0), "a fraction or a whole number"
+        lambda n: _AMOUNT.accepts(n) and (n < 1 or n % 1 == 0),
+        "a fraction or a whole number",
+        is_a(Real),
     ),
     resources=Rule(
         lambda value: _is_dict_of(value, _AMOUNT.accepts) and not value.keys() & {"CPU", "GPU"},
         "a dict of names, other than CPU and GPU, to amounts",
+        lambda value: _is_dict_of(value, is_a(Real)),
     ),
+    memory=number_rule("a number of bytes"),
+    _memory=positive_rule("a number of bytes"),
+    accelerator_type=TEXT,
+    labels=_LABELS,
+    label_selector=_LABELS,
+    enable_task_events=BOOLEAN,
+    max_pending_calls=int_rule("-1, since Headway cannot limit a handle's calls", -1, -1),
     num_returns=Rule(
         lambda n: n in ("streaming", "dynamic") or (type(n) is int and n >= 0),
         '0 or more, "streaming" or "dynamic"',
+        is_a(int | str),
     ),
     max_retries=_LIMIT,
     max_restarts=_LIMIT,
     max_task_retries=_LIMIT,
-    retry_exceptions=Rule(_is_retry_exceptions, "True, False or a list of exception classes"),
+    retry_exceptions=Rule(
+        _is_retry_exceptions,
+        "True, False or a list of exception classes",
+        is_a(bool | list | tuple),
+    ),
     max_calls=int_rule("a whole number, or 0 for no limit", 0),
     max_concurrency=_AT_LEAST_ONE,
     time_limit=positive_rule("a number of seconds above 0"),
     starvation_seconds=SECONDS,
     starvation_share=number_rule("a number from 0 to 0.5", high=0.5),
-    runtime_env=Rule(_is_runtime_env, "a dict, whose env_vars maps strings to strings"),
+    runtime_env=Rule(
+        _is_runtime_env,
+        "a dict, whose env_vars maps variables' names to strings",
+        _has_type_of_runtime_env,
+    ),
     bundles=Rule(
         lambda value: isinstance(value, list | tuple) and all(map(_is_bundle, value)),
         'a list of dicts of resources to amounts, such as [{"CPU": 2}]',
@@ -88,6 +129,7 @@ _CHECKER = OptionChecker(
     _system_config=Rule(
         lambda value: _is_dict_of(value, lambda each: isinstance(each, str | int | float)),
         "a dict of Ray's settings",
+        is_a(Mapping),
     ),
     object_store_memory=positive_rule("a number of bytes"),
     object_spilling_directory=Rule(is_a(str | PathLike), "a folder's path", is_a(str | PathLike)),
@@ -95,13 +137,19 @@ _CHECKER = OptionChecker(
     address=TEXT,
     name=TEXT,
     namespace=TEXT,
-    lifetime=Rule(lambda value: value in ("detached", "non_detached"), '"detached"'),
+    lifetime=Rule(lambda value: value in ("detached", "non_detached"), '"detached"', is_a(str)),
     get_if_exists=BOOLEAN,
     scheduling_strategy=Rule(
-        lambda s: isinstance(s, PlacementGroupSchedulingStrategy) or s in ("DEFAULT", "SPREAD"),
-        '"DEFAULT", "SPREAD" or a PlacementGroupSchedulingStrategy',
+        lambda s: (
+            s in ("DEFAULT", "SPREAD") if type(s) is str else isinstance(s, SchedulingStrategy)
+        ),
+        '"DEFAULT", "SPREAD" or a strategy from headway.util.scheduling_strategies',
+        is_a(SchedulingStrategy),
     ),
-    placement_group=GROUP,
+    placement_group=GROUP._replace(
+        accepts=lambda group: GROUP.accepts(group) or group == "default"
+    ),
+    placement_group_capture_child_tasks=BOOLEAN,
     placement_group_bundle_index=int_rule("a bundle's index, or -1 for any", -1),
     strategy=Rule(lambda value: value in STRATEGIES, f"one of {', '.join(STRATEGIES)}"),
 )
@@ -116,6 +164,9 @@ class RuntimeOptions:
     num_cpus: float | None = None
     num_gpus: int | None = None
     resources: Mapping[str, float] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    _memory: float | None = None
+    """The bytes that the option `memory` can reserve."""
     object_store_memory: float | None = None
     object_spilling_directory: str | PathLike[str] | None = None
     _system_config: Mapping[str, Any] = field(default_factory=dict)
@@ -157,12 +208,26 @@ class SubmitOptions:
     tenant: str | None = None
     name: str | None = None
 
+    _NO_EFFECT: ClassVar[frozenset[str]] = frozenset({"_labels"})
+    """Ray's options that change no result."""
+
     def updated(self, changes: Mapping[str, Any]) -> Self:
-        """None leaves an option as it is. Raises `InvalidRequest`."""
+        """Raises `InvalidRequest`."""
         known = [option.name for option in fields(self) if option.repr]
-        options = replace(self, **check_options(changes, known))
+        if changes.get("name") == "" and not isinstance(self, ActorOptions):
+            changes = {**changes, "name": None}
+        if not self._NO_EFFECT.isdisjoint(changes):
+            changes = {name: each for name, each in changes.items() if name not in self._NO_EFFECT}
+        given = check_options(changes, known)
+        if len(given) < len(changes):
+            given |= self._cleared([name for name in known if name in changes.keys() - given])
+        options = replace(self, **given)
         options.urgency()  # checks the priority, timeout and tenant
         return options
+
+    def _cleared(self, names: list[str]) -> dict[str, Any]:
+        """The new values of the options that were given as None. A method's stay as they are."""
+        return {}
 
     def urgency(self) -> Urgency:
         """The urgency of work submitted now."""
@@ -177,30 +242,85 @@ class ResourceOptions(SubmitOptions):
     num_cpus: float = 0
     num_gpus: float = 0
     resources: Mapping[str, float] = field(default_factory=dict)
-    scheduling_strategy: str | PlacementGroupSchedulingStrategy = "DEFAULT"
-    placement_group: PlacementGroupHandle | None = None
+    memory: float = 0
+    accelerator_type: str | None = None
+    label_selector: Mapping[str, str] = field(default_factory=dict)
+    runtime_env: Mapping[str, Any] | None = None
+    scheduling_strategy: SchedulingStrategy | None = None
+    placement_group: PlacementGroupHandle | Literal["default"] | None = "default"
+    """Work with no strategy and the default group joins a parent's group that captures it."""
     placement_group_bundle_index: int = -1
+    placement_group_capture_child_tasks: bool | None = None
+    enable_task_events: bool = True
+    """Whether `util.state` lists the task."""
+
+    def _cleared(self, names: list[str]) -> dict[str, Any]:
+        """As in Ray, None undoes what the decorator set. The parts of urgency stay as they are."""
+        defaults = vars(type(self)()) | {"placement_group": None}
+        if isinstance(getattr(self, "num_returns", None), str):
+            defaults["num_returns"] = "streaming"  # a generator's default
+        return {name: defaults[name] for name in set(names) - {"priority", "timeout", "tenant"}}
+
+    def under(self, parent: Assignment) -> Self:
+        """These options, with what they inherit from the task or actor that submits the work."""
+        changes: dict[str, Any] = {}
+        if parent.variables:
+            inherited = {"env_vars": dict(parent.variables)}
+            changes["runtime_env"] = merge_runtime_envs(inherited, self.runtime_env)
+        own = self._placement
+        if parent.captures_children and own.placement_group_capture_child_tasks is not False:
+            is_unplaced = self.scheduling_strategy is None and self.placement_group == "default"
+            if group := parent.group if is_unplaced else own.placement_group:
+                index = own.placement_group_bundle_index
+                strategy = PlacementGroupSchedulingStrategy(group, index, True)
+                changes |= {"scheduling_strategy": strategy, "placement_group": None}
+                changes["placement_group_bundle_index"] = -1
+        return replace(self, **changes)
+
+    @cached_property
+    def assignment(self) -> bytes:
+        """The packed `Assignment`."""
+        strategy, selector = self.scheduling_strategy, dict(self.label_selector)
+        if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
+            selector[NODE_ID_LABEL] = str(strategy.node_id)
+        return Assignment(
+            self.demand.amounts(),
+            self._threads(),
+            tuple(sorted(variables_of(self.runtime_env).items())),
+            self.group,
+            bool(self.group and self._placement.placement_group_capture_child_tasks),
+            selector,
+            self.enable_task_events,
+        ).pack()
+
+    def _threads(self) -> int | None:
+        return max(1, int(self.num_cpus))
 
     @cached_property
     def group(self) -> PlacementGroupHandle | None:
-        return self._placement().placement_group
+        return self._placement.placement_group
 
+    @cached_property
     def _placement(self) -> PlacementGroupSchedulingStrategy:
         """Ray takes a group as `scheduling_strategy`, or as the older `placement_group`."""
-        strategy, group = self.scheduling_strategy, self.placement_group
-        older = PlacementGroupSchedulingStrategy(group, self.placement_group_bundle_index)
-        if group and strategy != "DEFAULT":
+        strategy = self.scheduling_strategy
+        group = None if self.placement_group == "default" else self.placement_group
+        older = PlacementGroupSchedulingStrategy(
+            group, self.placement_group_bundle_index, self.placement_group_capture_child_tasks
+        )
+        if group and strategy not in (None, "DEFAULT"):
             raise InvalidRequest(
                 "give placement_group or scheduling_strategy, not both", "placement_group"
             )
-        return older if isinstance(strategy, str) else strategy
+        return strategy if isinstance(strategy, PlacementGroupSchedulingStrategy) else older
 
     @cached_property
     def demand(self) -> ResourceDemand:
         """Raises `InvalidRequest` if the options are at odds with their placement group."""
-        return self._placement()._place(
-            ResourceDemand.of(self.num_cpus, self.num_gpus, self.resources)
-        )
+        custom = {"memory": int(self.memory), **self.resources}
+        if self.accelerator_type:
+            custom[f"accelerator_type:{self.accelerator_type}"] = _ACCELERATOR_SHARE
+        return self._placement._place(ResourceDemand.of(self.num_cpus, self.num_gpus, custom))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,7 +342,7 @@ class ActorOptions(ResourceOptions):
     max_concurrency: int | None = None
     max_restarts: int = 0
     max_task_retries: int = 0
-    runtime_env: Mapping[str, Any] | None = None
+    max_pending_calls: int = -1
     environment: Any = field(default=None, repr=False)
     """Runs the actor in another program's `RuntimeBackend.environment()`. This option and those
     below are internal: `updated` refuses a field whose `repr` is off."""
@@ -232,9 +352,19 @@ class ActorOptions(ResourceOptions):
     """Names a set of actors to spread over the nodes, with the most that one node may have."""
     near: str | None = field(default=None, repr=False)
     """The node to use while it lives and has room."""
-    memory: int = field(default=0, repr=False)
     cluster_memory: int = field(default=0, repr=False)
     """Bytes to reserve only on a cluster, where they steer the actor to a node that has them."""
+    all_cores: bool = field(default=False, repr=False)
+    """Leaves the actor's thread pools as large as the machine, whatever CPUs it reserves."""
+
+    _NO_EFFECT = frozenset({"_labels", "allow_out_of_order_execution"})
+
+    def under(self, parent: Assignment) -> Self:
+        """System actors and replicas belong to no task, so they inherit nothing."""
+        return self if self.pinned or self.environment else super().under(parent)
+
+    def _threads(self) -> int | None:
+        return None if self.all_cores else super()._threads()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -243,3 +373,5 @@ class MethodOptions(SubmitOptions):
     max_task_retries: int = 0
     prefix_hashes: PrefixHashes = field(default=(), repr=False)
     """Internal: the call's routing key, for a router that prefers the replica with its prefix."""
+
+    _NO_EFFECT = frozenset({"_labels", "enable_task_events"})

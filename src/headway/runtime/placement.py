@@ -1,18 +1,25 @@
-"""Placement groups as options and backends see them. `headway.util` is their public face."""
+"""Placement groups, nodes' labels and the strategies that choose among them, as options and
+backends see them. `headway.util` is their public face."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from headway.exceptions import InvalidRequest
+from headway.exceptions import InvalidRequest, RayError
 from headway.runtime.ids import PlacementGroupID
 from headway.scheduling.tasks.resources import BundleRef, ResourceDemand, ResourcePool
-from headway.validation.values import Rule, int_rule
+from headway.validation.values import BOOLEAN, Rule, int_rule, is_a
 
 if TYPE_CHECKING:
     from headway.runtime.refs import ObjectRef
 
 STRATEGIES = "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"
 BundleSpecs = list[dict[str, float]]
+NODE_ID_LABEL = "ray.io/node-id"
+"""Every node has this label."""
+
+_CONDITION = re.compile(r"(!?)(?:in\((.*)\)|(.*))", re.DOTALL)
 
 
 class PlacementGroupSpec(NamedTuple):
@@ -34,12 +41,21 @@ class PlacementGroupHandle:
         return len(self.bundle_specs)
 
 
-GROUP = Rule(lambda value: isinstance(value, PlacementGroupHandle), "a placement group")
+GROUP = Rule(is_a(PlacementGroupHandle), "a placement group", is_a(PlacementGroupHandle))
+_NODE_ID = Rule(
+    lambda id: isinstance(id, str) and re.fullmatch("[0-9a-f]{56}", id),
+    "a NodeID of headway.nodes(), which has 56 hexadecimal digits",
+    is_a(str),
+)
 
 
 @dataclass(frozen=True)
 class PlacementGroupSchedulingStrategy:
-    """Runs a task or an actor on the resources of one of a group's bundles. -1 means any."""
+    """Runs a task or an actor on the resources of one of a group's bundles. -1 means any.
+
+    With `placement_group_capture_child_tasks`, the tasks and actors that it starts are in the
+    group too, unless they have a `scheduling_strategy`.
+    """
 
     placement_group: PlacementGroupHandle | None
     placement_group_bundle_index: int = -1
@@ -52,9 +68,8 @@ class PlacementGroupSchedulingStrategy:
         last = group.bundle_count - 1 if group else -1
         allowed = f"-1, or from 0 to {last}" if group else "-1 with no group"
         int_rule(allowed, -1, last).check("placement_group_bundle_index", index)
-        if self.placement_group_capture_child_tasks:
-            name = "placement_group_capture_child_tasks"
-            raise InvalidRequest(f"{name} is not supported; pass the group to the children", name)
+        if (captures := self.placement_group_capture_child_tasks) is not None:
+            BOOLEAN.check("placement_group_capture_child_tasks", captures)
 
     def _place(self, demand: ResourceDemand) -> ResourceDemand:
         """Binds a demand to the group's bundles. Raises `InvalidRequest` if it fits none."""
@@ -69,6 +84,48 @@ class PlacementGroupSchedulingStrategy:
                 "placement_group",
             )
         return demand._replace(place=place)
+
+
+@dataclass(frozen=True)
+class NodeAffinitySchedulingStrategy:
+    """Runs a task or an actor on one node, and waits while that node is busy.
+
+    If the node is gone or too small, the work fails, or with `soft` runs on another node.
+    """
+
+    node_id: str
+    soft: bool
+    _spill_on_unavailable: bool = False
+    """With `soft`, work leaves a busy node too."""
+    _fail_on_unavailable: bool = False
+
+    def __post_init__(self) -> None:
+        _NODE_ID.check("node_id", self.node_id)
+        if self._fail_on_unavailable:
+            name = "_fail_on_unavailable"
+            raise InvalidRequest(f"{name} is not supported; give the work a timeout", name)
+        if self._spill_on_unavailable and not self.soft:
+            raise InvalidRequest("_spill_on_unavailable needs soft=True", "soft")
+
+
+def matches_labels(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
+    """Each condition of a selector is "a", "!a", "in(a,b)" or "!in(a,b)"."""
+    for key, condition in selector.items():
+        parsed = _CONDITION.fullmatch(condition)
+        assert parsed
+        negation, choices, value = parsed.groups()
+        allowed = [value] if choices is None else [each.strip() for each in choices.split(",")]
+        if (labels.get(key) in allowed) == bool(negation):
+            return False
+    return True
+
+
+def no_such_node(kind: type[RayError], name: str, selector: Mapping[str, str]) -> RayError:
+    """For work whose selector matches no node of a runtime that no node will join."""
+    return kind(
+        f"{name} must run on a node that matches {dict(selector)}, and there is none; "
+        "headway.nodes() lists the nodes' ids and labels"
+    )
 
 
 def group_name_taken(name: str) -> InvalidRequest:

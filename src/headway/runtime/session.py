@@ -2,24 +2,56 @@
 
 import atexit
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from threading import RLock
-from typing import Self
+from typing import Any, Self
 
 from headway.runtime.backend import RuntimeBackend
+from headway.runtime.cluster import LOOPBACK
 
 ANNOUNCEMENT = "serving"
 """The name of the file that `announce` leaves in the runtime's folder."""
 
 
 @dataclass(frozen=True)
-class Context:
-    """What `init` returns. As a context manager, it shuts down at the end of the block."""
+class Context(Mapping[str, Any]):
+    """What `init` returns. As a context manager, it shuts down at the end of the block.
+
+    It can also be read as its `address_info`: `init()["address"]`.
+    """
 
     address: str
     """Another program of the same user joins with `headway.init(address=...)`."""
+    node_id: str = ""
+    node_ip_address: str = LOOPBACK
+    dashboard_url: None = None
+    """Ray's dashboard never runs."""
+    python_version: str = sys.version.partition(" ")[0]
+
+    @property
+    def address_info(self) -> dict[str, Any]:
+        return {
+            "address": self.address,
+            "gcs_address": self.address,
+            "node_id": self.node_id,
+            "node_ip_address": self.node_ip_address,
+            "webui_url": self.dashboard_url,
+        }
+
+    def disconnect(self) -> None:
+        shutdown()
+
+    def __getitem__(self, key: str) -> Any:
+        return self.address_info[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.address_info)
+
+    def __len__(self) -> int:
+        return len(self.address_info)
 
     def __enter__(self) -> Self:
         return self
@@ -45,11 +77,15 @@ def begin(connect: Callable[[], RuntimeBackend], *, ignore_reinit_error: bool) -
                 "a runtime is already in use; call headway.shutdown() first, or pass "
                 "ignore_reinit_error=True"
             )
-        return Context(_Session.backend.address)
+        here = _Session.backend.introspection
+        return Context(_Session.backend.address, here.node_id(), here.node_address())
 
 
-def shutdown() -> None:
-    """Leaves the runtime. If this program started it, ends its workers and frees its memory."""
+def shutdown(*, wait_for_processes: bool = False) -> None:
+    """Leaves the runtime. If this program started it, ends its workers and frees its memory.
+
+    It always waits for those, so `wait_for_processes` changes nothing.
+    """
     with _Session.lock:
         try:
             if _Session.backend:

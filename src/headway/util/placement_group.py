@@ -5,6 +5,7 @@ from typing import Any
 
 from headway.exceptions import GetTimeoutError, InvalidRequest
 from headway.runtime.api import get
+from headway.runtime.assignment import unpack_assignment
 from headway.runtime.options import check_option, check_options
 from headway.runtime.placement import PlacementGroupHandle, PlacementGroupSpec
 from headway.runtime.refs import ObjectRef
@@ -32,7 +33,7 @@ class PlacementGroup(PlacementGroupHandle):
 
 def placement_group(
     bundles: Sequence[Mapping[str, float]],
-    strategy: str = "PACK",
+    strategy: str | None = "PACK",
     name: str = "",
     lifetime: str | None = None,
     **others: object,
@@ -41,15 +42,16 @@ def placement_group(
 
     A group that does not fit waits. It ends with its program, unless `lifetime` is "detached".
     """
-    for option in others:
-        raise InvalidRequest(f"placement_group has no option {option}", option)
+    for option, value in others.items():
+        if value is not None and option != "_soft_target_node_id":  # which is only a hint
+            raise InvalidRequest(f"placement_group has no option {option}", option)
     check_option("bundles", bundles)
     if not bundles:
         raise InvalidRequest("a placement group needs at least one bundle", "bundles")
     with renamed_fields({"num_gpus": "a bundle's GPU"}):
         for bundle in bundles:
             check_option("num_gpus", bundle.get("GPU", 0))
-    check_option("strategy", strategy)
+    check_option("strategy", strategy := "PACK" if strategy is None else strategy)
     if name not in ("", None):
         check_option("name", name)
     check_options({"lifetime": lifetime})
@@ -73,6 +75,12 @@ def get_placement_group(placement_group_name: str) -> PlacementGroup:
             "name",
         )
     return PlacementGroup(found.id, found.bundle_specs)
+
+
+def get_current_placement_group() -> PlacementGroup | None:
+    """The group that the current task or actor is in."""
+    group = unpack_assignment(current_backend().introspection.assignment).group
+    return PlacementGroup(group.id, group.bundle_specs) if group else None
 
 
 def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:

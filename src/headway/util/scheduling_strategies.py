@@ -1,5 +1,8 @@
 """Values for the option `scheduling_strategy`, besides "DEFAULT" and "SPREAD"."""
 
-from headway.runtime.placement import PlacementGroupSchedulingStrategy
+from headway.runtime.placement import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
-__all__ = ["PlacementGroupSchedulingStrategy"]
+__all__ = ["NodeAffinitySchedulingStrategy", "PlacementGroupSchedulingStrategy"]

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from headway.exceptions import InvalidRequest
 from headway.runtime import session
+from headway.runtime.api.configs import JobConfig, LoggingConfig
 from headway.runtime.api.remote import ActorClass, ActorHandle, RemoteFunction
 from headway.runtime.backend import RuntimeBackend, Waitable
 from headway.runtime.cluster import ClusterStatus, Usage
@@ -15,12 +16,19 @@ from headway.runtime.refs import ObjectRef
 from headway.runtime.session import Context, current_backend
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.resources import ResourceDemand
-from headway.validation.values import int_rule, number_rule, refusal
+from headway.validation.values import InvalidType, Rule, int_rule, is_a, number_rule, refusal
 
 W = TypeVar("W", bound=Waitable)
 
-_NO_EFFECT = {"include_dashboard", "logging_level", "log_to_driver"}
+_NO_EFFECT = {
+    *("include_dashboard", "dashboard_host", "dashboard_port", "proxy_server_url"),
+    *("configure_logging", "logging_level", "logging_format", "log_to_driver"),
+    *("_temp_dir", "_plasma_directory", "_node_ip_address", "_node_name", "_metrics_export_port"),
+    *("_redis_username", "_redis_password", "_skip_env_hook"),
+}
 """Options of `ray.init` that change no result, and so are accepted."""
+_OFF = {"local_mode", "enable_resource_isolation", "_enable_object_reconstruction"}
+"""Options of `ray.init` that are accepted only if they are false."""
 _TIMEOUT = number_rule("None or seconds, 0 or more")
 
 
@@ -31,13 +39,17 @@ def init(
     num_cpus: float | None = None,
     num_gpus: int | None = None,
     resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str] | None = None,
     object_store_memory: float | None = None,
     object_spilling_directory: str | PathLike[str] | None = None,
     namespace: str | None = None,
     runtime_env: Mapping[str, Any] | None = None,
+    job_config: JobConfig | None = None,
+    logging_config: LoggingConfig | None = None,
     starvation_seconds: float | None = None,
     starvation_share: float | None = None,
     ignore_reinit_error: bool = False,
+    _memory: float | None = None,
     _system_config: Mapping[str, Any] | None = None,
     **others: object,
 ) -> Context:
@@ -45,18 +57,29 @@ def init(
 
     That is a Ray cluster's "HOST:PORT" or "ray://HOST:PORT", or another program's
     `Context.address`. "auto" is this user's running `headway serve`, or else a Ray cluster.
+    "local" starts a runtime, as no address does.
 
     Optional: the first task starts one with the machine's usable cores and visible GPUs.
     """
-    for name in others.keys() - _NO_EFFECT:
-        raise InvalidRequest(f"init has no option {name}", name)
+    for name, value in others.items():
+        if not (name in _NO_EFFECT or value is None or (name in _OFF and not value)):
+            raise InvalidRequest(f"init has no option {name}", name)
     check_options({"address": address, "backend": backend})
+    address = None if address == "local" else address
+    if job_config is not None:
+        _instance_rule(JobConfig).check("job_config", job_config)
+        namespace = job_config.ray_namespace if namespace is None else namespace
+        runtime_env = job_config.runtime_env if runtime_env is None else runtime_env
+    if logging_config is not None:
+        _instance_rule(LoggingConfig).check("logging_config", logging_config)
     program = ProgramOptions(**check_options({"namespace": namespace, "runtime_env": runtime_env}))
     settings = check_options(
         {
             "num_cpus": num_cpus,
             "num_gpus": num_gpus,
             "resources": resources,
+            "labels": labels,
+            "_memory": _memory,
             "object_store_memory": object_store_memory,
             "object_spilling_directory": object_spilling_directory,
             "starvation_seconds": starvation_seconds,
@@ -64,13 +87,20 @@ def init(
             "_system_config": _system_config,
         }
     )
-    return session.begin(
-        lambda: _connect(address, backend, RuntimeOptions(**settings), program),
-        ignore_reinit_error=ignore_reinit_error,
-    )
+
+    def connect() -> RuntimeBackend:
+        if logging_config:
+            logging_config._apply()
+        return _connect(address, backend, RuntimeOptions(**settings), program)
+
+    return session.begin(connect, ignore_reinit_error=ignore_reinit_error)
 
 
 session.set_auto_init(partial(init, ignore_reinit_error=True))
+
+
+def _instance_rule(kind: type) -> Rule:
+    return Rule(is_a(kind), f"a {kind.__name__} of Headway's", is_a(kind))
 
 
 def _connect(
@@ -166,7 +196,9 @@ def cancel(ref: Waitable, *, force: bool = False, recursive: bool = True) -> Non
 def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
     """Ends an actor's process at once. Its unfinished calls raise `RayActorError`."""
     if not isinstance(actor, ActorHandle):
-        raise TypeError(f"kill takes an actor's handle; got {actor!r:.60}. For a task, use cancel")
+        raise InvalidType(
+            f"kill takes an actor's handle; got {actor!r:.60}. For a task, use cancel"
+        )
     current_backend().kill(actor._ref, no_restart=no_restart)
 
 
@@ -238,7 +270,7 @@ def cluster_status() -> ClusterStatus:
 
 def _check_refs(function: str, refs: object, kind: Any) -> None:
     if not isinstance(refs, list | tuple):
-        raise TypeError(f"{function} takes a list of refs; got {refs!r:.60}")
+        raise InvalidType(f"{function} takes a list of refs; got {refs!r:.60}")
     # Once for each type, because `isinstance` of an abstract class is slow over 100,000 refs.
     for each in set(map(type, refs)):
         if not issubclass(each, kind):

@@ -1,12 +1,15 @@
 """Describes a driver to its workers, and notices when the driver's code has changed."""
 
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from headway.runtime.rpc.messages import DriverConfig, TelemetryConfig
 from headway.runtime.rpc.serialization import users_file
+
+_UNSET = re.compile(r"\$\{[A-Z0-9_]+\}")
 
 
 class _ImportCounter:
@@ -56,11 +59,16 @@ def current_config(id: int, namespace: str) -> DriverConfig:
     return DriverConfig(id, sys.path[:], directory, dict(os.environ), telemetry, namespace)
 
 
-def apply_config(config: DriverConfig) -> None:
-    """Makes a fresh worker like its driver."""
+def apply_config(config: DriverConfig, variables: Mapping[str, str]) -> None:
+    """Makes a fresh worker like its driver. `variables` are its work's own `env_vars`.
+
+    As in Ray, a value may use the driver's variables: "${PATH}:/opt/bin".
+    """
     sys.path[:] = config.path
     os.environ.clear()
     os.environ.update(config.environment)
+    given = {**config.variables, **variables}.items()
+    os.environ.update({name: _UNSET.sub("", os.path.expandvars(text)) for name, text in given})
     if config.working_dir and Path(config.working_dir).is_dir():
         os.chdir(config.working_dir)
     config.telemetry.apply()

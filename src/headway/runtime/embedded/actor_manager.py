@@ -2,18 +2,25 @@
 
 import pickle
 import time
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from headway.exceptions import ActorDiedError
+from headway.runtime.assignment import unpack_assignment
 from headway.runtime.backend import ActorInterface
 from headway.runtime.core.results import ACTOR_GONE, actor_died
+from headway.runtime.core.task_states import MAX_ENDED
 from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
 from headway.runtime.embedded.object_directory import Peer
 from headway.runtime.embedded.transport import remove_actor_files
 from headway.runtime.embedded.worker_pool import WorkerRecord
-from headway.runtime.rpc.messages import ActorSpec, TaskSubmission
+from headway.runtime.introspection import ActorReport
+from headway.runtime.placement import NODE_ID_LABEL
+from headway.runtime.rpc.messages import ActorSpec, DriverConfig, TaskSubmission
 from headway.runtime.rpc.serialization import SerializedError
+from headway.scheduling.tasks.scheduler import TaskState
 
 GRACE_SECONDS = 10
 """How long an actor whose last handle has gone may spend in its `__del__`."""
@@ -25,6 +32,9 @@ class ActorRecord:
     task: TaskRecord
     """The creation task, which runs for the actor's whole life. A restart is a retry of it."""
     address: str | None = None
+    pid: int = 0
+    """That of its latest process to have ended."""
+    restarts: int = 0
     death: SerializedError | None = None
     started_calls: frozenset[int] | None = frozenset()
     """From the actor's load file, once the actor is dead."""
@@ -33,13 +43,29 @@ class ActorRecord:
     kill_requests: list[tuple[Peer, int]] = field(default_factory=list)
     """The peers that wait for the actor's process to end, with their requests' ids."""
 
+    @property
+    def state(self) -> str:
+        """As Ray's state API spells it."""
+        if self.death or self.task.stop_error:
+            return "DEAD"
+        if self.address:
+            return "ALIVE"
+        if self.restarts:
+            return "RESTARTING"
+        is_waiting = self.task.state is TaskState.PENDING
+        return "DEPENDENCIES_UNREADY" if is_waiting else "PENDING_CREATION"
+
 
 class ActorManager:
     """An actor's id is also that of an object, which never gets a value. Handles hold refs to that
     object, so reference counting tells when the last handle is gone."""
 
-    def __init__(self, dispatcher: TaskDispatcher) -> None:
+    def __init__(
+        self, dispatcher: TaskDispatcher, config_of: Callable[[int], DriverConfig]
+    ) -> None:
         self.by_id: dict[int, ActorRecord] = {}
+        self._gone = deque[ActorReport](maxlen=MAX_ENDED)  # those that have left `by_id`
+        self._config_of = config_of
         self._named: dict[tuple[str, str], int] = {}
         self._directory = dispatcher.directory
         self._dispatcher = dispatcher
@@ -54,7 +80,9 @@ class ActorManager:
         if actor := self._hosted_by(worker):
             if actor.address:
                 actor.started_calls = remove_actor_files(actor.address)
-            actor.address = None
+            actor.address, actor.pid = None, worker.pid or actor.pid
+            if worker.pid and actor.task.retries and not actor.task.stop_error:
+                actor.restarts += 1
             while actor.kill_requests:
                 killer, request_id = actor.kill_requests.pop()
                 killer.client.response(request_id, None)
@@ -113,6 +141,35 @@ class ActorManager:
     def on_actor_init_failed(self, worker: Peer, error: SerializedError) -> None:
         self._dispatcher.stop(self._dispatcher.running[worker], error)
 
+    def on_own_actor(self, worker: Peer) -> tuple[ActorSpec, int] | None:
+        actor = self._hosted_by(worker)
+        return (actor.spec, actor.restarts) if actor else None
+
+    def on_list_actors(self) -> list[ActorReport]:
+        return [*self._gone, *map(self._report, self.by_id.values())]
+
+    def _report(self, actor: ActorRecord) -> ActorReport:
+        task, config = actor.task, self._config_of(actor.task.config_id)
+        namespace, name = actor.spec.name or (config.namespace, "")
+        pid, given = (
+            (task.worker and task.worker.pid) or actor.pid,
+            unpack_assignment(task.assignment),
+        )
+        return ActorReport(
+            id=task.outputs[0],
+            class_name=task.spec.name,
+            state=actor.state,
+            job=config.job,
+            name=name,
+            namespace=namespace,
+            node=self._dispatcher.labels[NODE_ID_LABEL] if pid else None,
+            pid=pid,
+            restarts=actor.restarts,
+            is_detached=actor.spec.detached,
+            resources=given.resources,
+            group=given.group.id if given.group else None,
+        )
+
     def _hosted_by(self, worker: Peer) -> ActorRecord | None:
         task = self._dispatcher.running.get(worker)
         return self.by_id.get(task.outputs[0]) if task and task.is_actor else None
@@ -130,7 +187,7 @@ class ActorManager:
             remove_actor_files(actor.address)
         else:
             self.end(actor, "its last handle was dropped")
-        del self.by_id[id]
+        self._gone.append(self._report(self.by_id.pop(id))._replace(state="DEAD"))
         self._answer_locating(actor)
 
     def _ended(self, task: TaskRecord, error: SerializedError) -> None:

@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from headway.exceptions import InvalidRequest
+from headway.runtime.assignment import variables_of
 from headway.runtime.backend import ActorInfo, ActorInterface, Arguments, RemoteCode, Returns
-from headway.runtime.cluster import LOOPBACK, ClusterReport, NodeStatus, Usage, resized, usage_of
+from headway.runtime.cluster import LOOPBACK, ClusterReport, NodeStatus, resized, usage_of
 from headway.runtime.core.client import CallerHandlers, CoreClient, name_taken
 from headway.runtime.core.driver_config import DriverConfigWatcher, current_config
 from headway.runtime.core.objects import Ref
+from headway.runtime.embedded.introspection import EmbeddedIntrospection, node_id
 from headway.runtime.embedded.object_store import SharedMemoryStore
 from headway.runtime.embedded.transport import SocketTransport
-from headway.runtime.ids import PlacementGroupID
+from headway.runtime.ids import JobID, PlacementGroupID
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ProgramOptions, TaskOptions
 from headway.runtime.placement import (
@@ -48,10 +50,10 @@ class EmbeddedClient(CoreClient):
         address: str,
         peer_id: int,
         program: ProgramOptions,
-        config_id: int = 0,
+        driver: DriverConfig | None = None,
     ) -> None:
-        """`connect` links to the coordinator. A worker gives the id of its `DriverConfig`, which
-        the tasks that it submits then share."""
+        """`connect` links to the coordinator. A worker gives its `DriverConfig`, which the
+        tasks that it submits then share."""
         self.handlers: Handlers = {}
         link = connect(self.handlers, self.coordinator_lost)
         coordinator = protocols.EMBEDDED_COORDINATOR.stub(link.send)
@@ -67,27 +69,39 @@ class EmbeddedClient(CoreClient):
         self.cluster = SingleNodeCluster(self)
         self.groups = EmbeddedGroups(self)
         self.after_shutdown: Callable[[], None] = lambda: None
-        self._variables = env_vars(program.runtime_env)
+        job = driver.job if driver else JobID.of(peer_id).hex()
+        variables = driver.variables if driver else env_vars(program.runtime_env)
+        self.introspection = EmbeddedIntrospection(
+            self, self.requests, peer_id, job, namespace, variables
+        )
         self._responses: dict[int, Any] = {}
-        self._config_id = config_id
-        self._watcher = None if config_id else DriverConfigWatcher(namespace, self.objects.new_id)
+        self._driver = driver
+        self._config_id = driver.id if driver else 0
+        self._watcher = None if driver else DriverConfigWatcher(namespace, self.objects.new_id)
 
     def submit(self, code: RemoteCode, arguments: Arguments, options: TaskOptions) -> Returns:
+        if options.runtime_env:
+            env_vars(options.runtime_env)  # refuses what is not supported
+        if self._driver:
+            options = self.introspection.inherit(options)
         spec, function = self._task_spec(code, options), self._store_code(code)
         packed, inputs = self.objects.pack_arguments(arguments, code.name)
         urgency = options.urgency()
         with self.loop:
             outputs = self._new_outputs(spec.returns, urgency, shared=True)
             input_ids = self._share_inputs(function, inputs, urgency)
+            id, config_id, given = outputs[0].id, self._config_id, options.assignment
             self.coordinator.submit_task(
-                (outputs[0].id, spec, packed, input_ids, pack_urgency(urgency), self._config_id)
+                (id, spec, packed, input_ids, pack_urgency(urgency), config_id, given)
             )
             return self._as_returned(outputs, spec.returns, routed=False)
 
     def create_actor(
         self, code: RemoteCode, args: Arguments, options: ActorOptions, interface: ActorInterface
     ) -> ActorInfo:
-        variables = env_vars(options.runtime_env)
+        env_vars(options.runtime_env)  # refuses what is not supported
+        options = self.introspection.inherit(options)
+        init, given = TaskSpec(code.name, options.demand), options.assignment
         cls = self._store_code(code)
         packed, inputs = self.objects.pack_arguments(args, code.name)
         name = (options.namespace or self.namespace, options.name) if options.name else None
@@ -96,13 +110,12 @@ class EmbeddedClient(CoreClient):
         with self.loop:
             actor_id, input_ids = self.objects.new_id(), self._share_inputs(cls, inputs, urgency)
             config_id = self._config_id
-            if options.environment or variables:
+            if options.environment:
                 config_id = self.objects.new_id()
-                config = (options.environment or self.environment())._replace(id=config_id)
-                self.coordinator.register_actor_config(_with_variables(config, variables), detached)
-        init = TaskSpec(code.name, options.demand)
+                config = options.environment._replace(id=config_id)
+                self.coordinator.register_actor_config(config, detached)
         found = self.requests.create_actor(
-            spec, (actor_id, init, packed, input_ids, pack_urgency(urgency), config_id)
+            spec, (actor_id, init, packed, input_ids, pack_urgency(urgency), config_id, given)
         )
         actor = self._borrow_actor(*found)
         if found[0] != actor_id and not options.get_if_exists:
@@ -118,10 +131,17 @@ class EmbeddedClient(CoreClient):
         self._await_response(lambda id: self.coordinator.kill_actor(id, actor_id, no_restart))
 
     def resources(self) -> tuple[dict[str, float], dict[str, float]]:
-        return self.requests.resources()
+        total, available = self.requests.resources()
+        stored, capacity = self.store.files.usage()
+        total["object_store_memory"] = float(capacity)
+        if stored < capacity:
+            available["object_store_memory"] = float(capacity - stored)
+        return total, available
 
     def environment(self) -> DriverConfig:
-        return _with_variables(current_config(0, self.namespace), self._variables)
+        config = self._with_program(current_config(0, self.namespace))
+        # A worker's own variables limit its threads and GPUs, which others must not take over.
+        return config._replace(environment=self._driver.environment) if self._driver else config
 
     def run_without_runtime_env(self, function: Callable[[], object]) -> None:
         function()
@@ -141,7 +161,7 @@ class EmbeddedClient(CoreClient):
         """Exports a task's inputs, after any new `DriverConfig`. Returns the inputs' ids."""
         if self._watcher and (config := self._watcher.changed()):
             self._config_id = config.id
-            self.coordinator.register_driver(_with_variables(config, self._variables))
+            self.coordinator.register_driver(self._with_program(config))
         input_ids = [code.id]
         for ref in inputs:
             self.objects.share(ref)
@@ -149,6 +169,10 @@ class EmbeddedClient(CoreClient):
         if inputs and urgency.is_set:
             self.waits.donate(inputs, urgency.priority)
         return tuple(input_ids)
+
+    def _with_program(self, config: DriverConfig) -> DriverConfig:
+        introspection = self.introspection
+        return config._replace(job=introspection.job_id(), variables=introspection.variables())
 
     def _borrow_actor(self, id: int, interface: ActorInterface) -> ActorInfo:
         """Swaps the reference that came with the coordinator's response for an ordinary one."""
@@ -189,13 +213,10 @@ class _ClientHandlers(CallerHandlers):
 
 def env_vars(runtime_env: Mapping[str, Any] | None) -> dict[str, str]:
     """The only part of a `runtime_env` that this backend supports."""
-    for key in (runtime_env or {}).keys() - {"env_vars"}:
-        raise InvalidRequest(f'runtime_env\'s {key} needs backend="ray"', "runtime_env")
-    return dict((runtime_env or {}).get("env_vars", {}))
-
-
-def _with_variables(config: DriverConfig, variables: dict[str, str]) -> DriverConfig:
-    return config._replace(environment=config.environment | variables)
+    for key, value in (runtime_env or {}).items():
+        if value and key not in ("env_vars", "config", "excludes"):  # the last two only tune others
+            raise InvalidRequest(f'runtime_env\'s {key} needs backend="ray"', "runtime_env")
+    return dict(variables_of(runtime_env))
 
 
 @dataclass
@@ -226,7 +247,7 @@ class EmbeddedGroups(PlacementGroupManager):
         return {row[0]: self._row(*row) for row in self._client.requests.list_groups()}
 
     def _row(self, id: str, spec: PlacementGroupSpec, state: str) -> dict[str, Any]:
-        node = self._client.node if state == "CREATED" else ""
+        node = node_id() if state == "CREATED" else ""
         return {
             "placement_group_id": id,
             "name": spec.name,
@@ -247,11 +268,14 @@ class SingleNodeCluster:
     def nodes(self) -> list[dict[str, Any]]:
         return [
             {
-                "NodeID": self._client.node,
+                "NodeID": node_id(),
                 "Alive": True,
+                "alive": True,
+                "NodeName": LOOPBACK,
+                "Labels": self._client.requests.labels(),
                 "NodeManagerAddress": LOOPBACK,
                 "NodeManagerHostname": self._client.node,
-                "Resources": {name: total for name, (_, total) in self._usage().items()},
+                "Resources": self._client.resources()[0],
             }
         ]
 
@@ -262,19 +286,8 @@ class SingleNodeCluster:
         self._client.requests.request_resources(bundles)
 
     def report(self) -> ClusterReport:
-        usage, name = self._usage(), self._client.node
-        node = NodeStatus(id=name, address=LOOPBACK, hostname=name, is_head=True, usage=usage)
+        usage, name = usage_of(*self._client.resources()), self._client.node
+        node = NodeStatus(id=node_id(), address=LOOPBACK, hostname=name, is_head=True, usage=usage)
         pending, requested = self._client.requests.demand()
         events = [resized({key: total for key, (_, total) in usage.items()})]
         return ClusterReport(nodes=[node], pending=pending, requested=requested, events=events)
-
-    def _usage(self) -> Usage:
-        """As in Ray, memory counts as used only if it is reserved, and here nothing reserves it."""
-        import psutil  # every worker would load it otherwise
-
-        stored, capacity = self._client.store.files.usage()
-        return usage_of(*self._client.resources()) | {
-            "memory": (0.0, float(psutil.virtual_memory().total)),
-            "object_store_memory": (float(stored), float(capacity)),
-            f"node:{LOOPBACK}": (0.0, 1.0),
-        }

@@ -10,15 +10,20 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from headway.device.machine import available_memory
+from headway.runtime.cluster import LOOPBACK
 from headway.runtime.core.results import CANCELLED
 from headway.runtime.embedded.actor_manager import ActorManager
 from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
+from headway.runtime.embedded.introspection import node_id
 from headway.runtime.embedded.launcher_client import LauncherClient
 from headway.runtime.embedded.object_directory import Peer
 from headway.runtime.embedded.placement_groups import PlacementGroupTable
 from headway.runtime.embedded.worker_pool import Permits, WorkerKind, WorkerPool, WorkerRecord
+from headway.runtime.introspection import TaskReport
 from headway.runtime.loop import Loop
 from headway.runtime.options import RuntimeOptions
+from headway.runtime.placement import NODE_ID_LABEL
 from headway.runtime.rpc.descriptors import RETRY_SECONDS, is_shortage, out_of_descriptors
 from headway.runtime.rpc.links import Handlers, LinkMessage, LocalLink, MessageLink, bind
 from headway.runtime.rpc.messages import DriverConfig, Handshake, WorkerConfig
@@ -67,10 +72,13 @@ class Coordinator:
         self._requested = Bundles()
 
         self.pool = WorkerPool(self._start_worker, max_idle=2 * total.cpus // UNIT + 2)
-        self.scheduler = TaskScheduler[TaskRecord](total, Starvation(*options.starvation))
-        self.dispatcher = TaskDispatcher(loop, self.pool, self.scheduler)
+        self.scheduler = TaskScheduler[TaskRecord](
+            _with_node_resources(total, options), Starvation(*options.starvation)
+        )
+        labels = {**options.labels, NODE_ID_LABEL: node_id()}
+        self.dispatcher = TaskDispatcher(loop, self.pool, self.scheduler, labels)
         self.directory = self.dispatcher.directory
-        self.actors = ActorManager(self.dispatcher)
+        self.actors = ActorManager(self.dispatcher, lambda id: self._configs[id][0])
         self.groups = PlacementGroupTable(self.dispatcher, self._driver_of)
         self.local_peer = self._new_peer()
         """The driver that this coordinator runs in."""
@@ -116,6 +124,9 @@ class Coordinator:
     def on_resources(self) -> tuple[dict[str, float], dict[str, float]]:
         resources = self.scheduler.resources
         return resources.total.amounts(), resources.available().amounts()
+
+    def on_list_tasks(self) -> list[TaskReport]:
+        return self.dispatcher.reports(lambda id: self._configs[id][0].job)
 
     def on_demand(self) -> tuple[Bundles, Bundles]:
         return Bundles(self.scheduler.backlog()) - self.groups.backlog(), self._requested
@@ -168,7 +179,15 @@ class Coordinator:
             self._loop.at(time.monotonic() + RETRY_SECONDS, partial(self._lost, worker))
             return worker
         driver, gpus = self._configs[kind.config_id][0], [self._gpu_names[i] for i in kind.gpus]
-        config = WorkerConfig(self._address, driver, kind.bulk, gpus, self._options.starvation)
+        config = WorkerConfig(
+            self._address,
+            driver,
+            kind.bulk,
+            gpus,
+            kind.threads,
+            kind.variables,
+            self._options.starvation,
+        )
         self._connect(worker, sock, config)
         self._await_start(worker)
         return worker
@@ -219,6 +238,13 @@ class Coordinator:
         return {id for id, (_, peer) in self._configs.items() if peer is driver}
 
 
+def _with_node_resources(total: ResourceDemand, options: RuntimeOptions) -> ResourceDemand:
+    """Adds the resources that Ray gives a head node. Nothing measures what work really uses."""
+    memory = options._memory or available_memory()
+    own = {"memory": memory, f"node:{LOOPBACK}": 1, "node:__internal_head__": 1}
+    return ResourceDemand.named(own | total.amounts())
+
+
 class _PeerHandlers:
     """Implements `EmbeddedCoordinatorMessages` and `CoordinatorRequests`, for one peer."""
 
@@ -245,6 +271,10 @@ class _PeerHandlers:
         self.register_actor_config = bind(coordinator.on_register_actor_config, peer)
         self.create_actor = bind(coordinator.actors.on_create_actor, peer)
         self.find_actor = bind(coordinator.actors.on_find_actor, peer)
+        self.own_actor = bind(coordinator.actors.on_own_actor, peer)
+        self.list_actors = coordinator.actors.on_list_actors
+        self.list_tasks = coordinator.on_list_tasks
+        self.labels = dispatcher.labels.copy
         self.create_group = bind(coordinator.groups.on_create_group, peer)
         self.watch_group = bind(coordinator.groups.on_watch_group, peer)
         self.remove_group = coordinator.groups.on_remove_group

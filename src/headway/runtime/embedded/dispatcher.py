@@ -9,10 +9,14 @@ from math import inf
 from typing import cast
 
 from headway import exceptions
+from headway.runtime.assignment import unpack_assignment
 from headway.runtime.core.results import CANCELLED, EXPIRED, GROUP_REMOVED, overran, too_large
+from headway.runtime.core.task_states import MAX_ENDED, STATE_NAMES, error_type
 from headway.runtime.embedded.object_directory import ObjectDirectory, Peer
 from headway.runtime.embedded.worker_pool import WorkerKind, WorkerPool, WorkerRecord
+from headway.runtime.introspection import TaskReport
 from headway.runtime.loop import Loop, Timer
+from headway.runtime.placement import matches_labels, no_such_node
 from headway.runtime.rpc.descriptors import PATIENCE_SECONDS, RETRY_SECONDS
 from headway.runtime.rpc.messages import (
     ActorInit,
@@ -44,6 +48,7 @@ class TaskRecord(Task):
     inputs: tuple[int, ...]
     """The ids of its function, and then of the refs among its arguments."""
     config_id: int
+    assignment: bytes = b""
     submitter: Peer
     retries: int
     """How many are left. Below zero there is no limit."""
@@ -66,7 +71,8 @@ class TaskRecord(Task):
         spec, entries = self.spec, directory.entries
         inputs = [entries[input].value for input in self.inputs]
         id, urgency, timed = self.outputs[0], pack_urgency(self.urgency), bool(spec.time_limit)
-        return id, spec.name, self.arguments, inputs, urgency, spec.returns, spec.retry_on, timed
+        returns, retry_on, assignment = spec.returns, spec.retry_on, self.assignment
+        return id, spec.name, self.arguments, inputs, urgency, returns, retry_on, timed, assignment
 
 
 class TaskDispatcher:
@@ -76,8 +82,16 @@ class TaskDispatcher:
     has no worker. `ActorManager` and `PlacementGroupTable` set the hooks for those.
     """
 
-    def __init__(self, loop: Loop, pool: WorkerPool, scheduler: TaskScheduler[TaskRecord]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        pool: WorkerPool,
+        scheduler: TaskScheduler[TaskRecord],
+        labels: dict[str, str],
+    ) -> None:
         self.loop = loop
+        self.labels = labels
+        """The node's."""
         self.pool = pool
         self.scheduler = scheduler
         self.directory = ObjectDirectory(self._object_settled)
@@ -86,6 +100,8 @@ class TaskDispatcher:
         self.groups: Container[int] = ()
         """The ids of the live placement groups. A group's task has that id as its output."""
         self.when_reserved: Callable[[TaskRecord], None] = lambda task: None
+        self._ended = deque[tuple[int, str, int, str | None, bytes]](maxlen=MAX_ENDED)
+        """Each task's id, name, config, type of error and assignment, in a tuple for speed."""
         self._prefetcher = TaskPrefetcher(self)
         self._start_is_due = False  # whether `start_ready` is due before the lock is released
         self._just_finished: dict[WorkerRecord, float] = {}  # each with its last task's seconds
@@ -94,7 +110,7 @@ class TaskDispatcher:
         self, peer: Peer, submission: TaskSubmission, *, is_actor: bool = False
     ) -> TaskRecord:
         """Creates the objects for a task's results, and pins its inputs until it has ended."""
-        first_id, spec, arguments, inputs, urgency, config_id = submission
+        first_id, spec, arguments, inputs, urgency, config_id, assignment = submission
         task = TaskRecord(
             range(first_id, first_id + (spec.returns or 1)),
             spec.demand,
@@ -104,6 +120,7 @@ class TaskDispatcher:
             arguments=arguments,
             inputs=inputs,
             config_id=config_id,
+            assignment=assignment,
             submitter=peer,
             retries=spec.max_retries,
         )
@@ -125,6 +142,12 @@ class TaskDispatcher:
                 missing[input] = None
             elif type(entry.value) is SerializedError:
                 return self.fail(task, entry.value)
+        selector = unpack_assignment(task.assignment).selector
+        if selector and not matches_labels(selector, self.labels):
+            return self.fail(
+                task,
+                SerializedError.of(no_such_node(_unschedulable(task), task.spec.name, selector)),
+            )
         if place := task.demand.place:
             if place.group not in self.groups:
                 return self.fail(task, GROUP_REMOVED)
@@ -132,8 +155,10 @@ class TaskDispatcher:
                 missing[place.group] = None
         elif not self.scheduler.resources.could_fit(task.demand):
             total = self.scheduler.resources.total.amounts()
-            error = too_large(exceptions.TaskUnschedulableError, task.spec.name, task.demand, total)
-            return self.fail(task, error)
+            total = {name: n for name, n in total.items() if not name.startswith("node:")}
+            return self.fail(
+                task, too_large(_unschedulable(task), task.spec.name, task.demand, total)
+            )
 
         self.scheduler.add(task, tuple(missing), time.monotonic())
         if task.urgency.deadline is not None:
@@ -231,6 +256,19 @@ class TaskDispatcher:
         for task in sorted(tasks, key=lambda task: task.worker is not None):
             self.stop(task, CANCELLED, force=force)
 
+    def reports(self, job_of: Callable[[int], str]) -> list[TaskReport]:
+        """`job_of` takes the id of a `DriverConfig`."""
+        return [
+            TaskReport(id, name, "FAILED" if error else "FINISHED", job_of(config), error, packed)
+            for id, name, config, error, packed in self._ended
+        ] + [
+            TaskReport(
+                id, t.spec.name, STATE_NAMES[t.state], job_of(t.config_id), None, t.assignment
+            )
+            for id, t in self.scheduler.producers.items()
+            if id == t.outputs[0] and not t.is_actor
+        ]
+
     def start_soon(self) -> None:
         """Starts the tasks that can start, after all messages that came together are handled."""
         if not self._start_is_due:
@@ -257,14 +295,16 @@ class TaskDispatcher:
                 self._prefetcher.extend(worker, task, seconds, now)
 
     def _start(self, task: TaskRecord, now: float) -> None:
-        kind = WorkerKind(task.config_id, task.bulk, task.gpus)
+        given = unpack_assignment(task.assignment)
+        kind = WorkerKind(task.config_id, task.bulk, task.gpus, given.threads, given.variables)
         worker = task.worker = self.pool.take(kind, now)
         self.running[worker] = task
         self.loop.cancel(task.timer)
         if task.is_actor:
-            _, name, arguments, inputs, urgency, *_ = task.pack(self.directory)
+            id, name, arguments, inputs, urgency, *_ = task.pack(self.directory)
             init = ActorInit(name, arguments, urgency, task.max_concurrency)
-            worker.executor.host_actor(init, cast(list[Value], inputs))  # none is missing by now
+            values = cast(list[Value], inputs)  # none is missing by now
+            worker.executor.host_actor(id, init, values, task.assignment)
         else:
             worker.executor.run_task(task.pack(self.directory))
 
@@ -328,12 +368,22 @@ class TaskDispatcher:
             assert isinstance(results[0], SerializedError)
             self.when_actor_ends(task, results[0])
         else:
+            error = error_type(results[0])
+            self._ended.append(
+                (task.outputs[0], task.spec.name, task.config_id, error, task.assignment)
+            )
             for output, value in zip(task.outputs, results, strict=True):
                 self.directory.settle(output, value)
         self.directory.unpin(task.inputs)
         if type(task.arguments) is SerializedObject:
             self.directory.unpin(task.arguments.refs)
             free(task.arguments)
+
+
+def _unschedulable(task: TaskRecord) -> type[exceptions.RayError]:
+    return (
+        exceptions.ActorUnschedulableError if task.is_actor else exceptions.TaskUnschedulableError
+    )
 
 
 def _crash_error(task: TaskRecord, worker: WorkerRecord) -> exceptions.HeadwayError:
@@ -378,7 +428,8 @@ class TaskPrefetcher:
             return
 
         def fits(task: TaskRecord) -> bool:
-            return task.config_id == running.config_id and _can_prefetch(task)
+            is_alike = task.config_id == running.config_id and task.assignment == running.assignment
+            return is_alike and _can_prefetch(task)
 
         last = queue.tasks[-1] if queue else running
         if tasks := self._scheduler.reserve(running, last, room, fits, now):

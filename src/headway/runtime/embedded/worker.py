@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+from headway.runtime.assignment import THREADS_VARIABLE
 from headway.runtime.core.actor_host import host_actor
 from headway.runtime.core.client import CoreClient
 from headway.runtime.core.driver_config import apply_config
@@ -26,6 +27,7 @@ from headway.runtime.core.results import (
     split_results,
 )
 from headway.runtime.embedded.client import EmbeddedClient
+from headway.runtime.introspection import HostedActor
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions
 from headway.runtime.rpc.messages import STREAMING, ActorInit, PackedTask, unpack_urgency
@@ -58,7 +60,7 @@ def main(sock: socket.socket, permits: int) -> NoReturn:
             config.runtime_address,
             peer_id,
             ProgramOptions(namespace=driver.namespace),
-            driver.id,
+            driver,
         )
         client.starvation = config.starvation
         reports = WORKER_REPORTS.stub(client.link.send)
@@ -68,8 +70,14 @@ def main(sock: socket.socket, permits: int) -> NoReturn:
         reports.worker_started(os.getpid())
     use_backend(client)
     sys.stdout, sys.stderr = (_forwarded(client, reports, name) for name in ("stdout", "stderr"))
-    apply_config(driver)
+    apply_config(driver, dict(config.variables))
+    if config.threads:
+        os.environ.setdefault(THREADS_VARIABLE, str(config.threads))
     if config.gpus:
+        are_named = (
+            "CUDA_VISIBLE_DEVICES" in driver.environment or not "".join(config.gpus).isdigit()
+        )
+        client.introspection.gpus = config.gpus if are_named else list(map(int, config.gpus))
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(config.gpus)
     executor.serve()
 
@@ -77,7 +85,7 @@ def main(sock: socket.socket, permits: int) -> NoReturn:
 class TaskExecutor(WorkerMessages):
     """Runs user code on the main thread. Handlers hold the loop's lock, so they only queue it."""
 
-    def __init__(self, client: CoreClient, reports: WorkerReports, permits: int) -> None:
+    def __init__(self, client: EmbeddedClient, reports: WorkerReports, permits: int) -> None:
         self._client = client
         self._reports = reports
         self._permits = permits
@@ -110,9 +118,12 @@ class TaskExecutor(WorkerMessages):
 
     def interrupt_task(self, task_id: int, recursive: bool) -> None:
         self._cancelled, self._recursive = task_id, recursive
+        self._client.introspection.cancelled = task_id
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
-    def host_actor(self, init: ActorInit, inputs: list[Value]) -> None:
+    def host_actor(self, id: int, init: ActorInit, inputs: list[Value], assignment: bytes) -> None:
+        introspection = self._client.introspection
+        introspection.actor, introspection.assignment = HostedActor(id, init.class_name), assignment
         self._enqueue(self._client.loop.stop_deferring_interrupts)  # an actor gets none
         self._enqueue(partial(host_actor, self._client, init, inputs))
 
@@ -149,7 +160,7 @@ class TaskExecutor(WorkerMessages):
             self._run(task)
 
     def _run(self, task: PackedTask) -> None:
-        task_id, name, arguments, sent, packed_urgency, returns, retry_on, timed = task
+        task_id, name, arguments, sent, packed_urgency, returns, retry_on, timed, assignment = task
         client, may_retry, started = self._client, False, time.monotonic()
         inputs = [self._last_result if value is None else value for value in sent]
         if type(self._last_result) is SerializedError and None in sent:  # an input has failed
@@ -168,6 +179,8 @@ class TaskExecutor(WorkerMessages):
                     scope.donated_priority = donations.get(task_id, scope.donated_priority)
                 args, kwargs = unpack_arguments(arguments, inputs[1:])
                 function = load_code(inputs[0])
+                client.introspection.task = task_id, name, function
+                client.introspection.assignment = assignment
                 if timed:
                     with client.loop:
                         self._reports.task_began()
@@ -194,7 +207,7 @@ class TaskExecutor(WorkerMessages):
                 may_retry = retry_on is not None and isinstance(error, pickle.loads(retry_on))
         if span:
             span.end()
-        client.waits.task = None
+        client.waits.task = client.introspection.task = None
         sys.stdout.flush()
         sys.stderr.flush()
         self._report(results, may_retry, started)

@@ -9,12 +9,15 @@ from dataclasses import dataclass, field
 from io import FileIO
 from typing import NamedTuple
 
+from headway.runtime.assignment import Variables
 from headway.runtime.embedded.launcher import kill_group
 from headway.runtime.embedded.object_directory import Peer
 from headway.runtime.rpc.protocols import WORKER, WorkerMessages
 
 RECENT_SECONDS = 0.1
 """A worker that was last taken longer ago may have been stopped or killed while it was idle."""
+MAX_ENVIRONMENTS = 8
+"""How many of the latest sets of `env_vars` keep their idle workers."""
 _PIPE_BYTES = 4096  # the least that a pipe holds
 
 
@@ -49,6 +52,9 @@ class WorkerKind(NamedTuple):
     bulk: bool
     """Whether the worker runs at the lowest OS priority, which it cannot raise again."""
     gpus: tuple[int, ...]
+    threads: int | None = 1
+    variables: Variables = ()
+    """These and `threads` are fixed because libraries read the environment only as they load."""
 
 
 @dataclass(eq=False)
@@ -114,6 +120,11 @@ class WorkerPool:
         idle = self._idle.get(kind, [])
         while len(idle) > (self._max_idle if kind.config_id in self._current else 0):
             self.retire(idle.pop(0))
+        if kind.variables:
+            self._idle[kind] = self._idle.pop(kind, [])  # which makes it the latest
+            for stale in [each for each in self._idle if each.variables][:-MAX_ENVIRONMENTS]:
+                for worker in self._idle.pop(stale):
+                    self.retire(worker)
 
     def retire(self, worker: WorkerRecord) -> None:
         _wake(worker)

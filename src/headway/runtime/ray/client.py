@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -18,22 +18,28 @@ from ray.actor import ActorHandle
 
 from headway.exceptions import (
     ActorDiedError,
+    ActorUnschedulableError,
     InvalidRequest,
     ObjectLostError,
     RayError,
     RaySystemError,
     TaskUnschedulableError,
 )
+from headway.runtime.assignment import merge_runtime_envs
 from headway.runtime.backend import ActorInfo, ActorInterface, Arguments, RemoteCode, Returns
 from headway.runtime.core.client import name_taken
 from headway.runtime.core.driver_config import DriverConfigWatcher
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.results import ACTOR_GONE, GROUP_REMOVED, too_large
+from headway.runtime.core.task_states import STATE_NAMES
+from headway.runtime.introspection import TaskReport
 from headway.runtime.loop import Loop
 from headway.runtime.options import ActorOptions, ResourceOptions, TaskOptions
+from headway.runtime.placement import matches_labels, no_such_node
 from headway.runtime.ray import internals
 from headway.runtime.ray.cluster import RayCluster
 from headway.runtime.ray.dispatcher import RayDispatcher
+from headway.runtime.ray.introspection import RELOADS_VARIABLE, RayIntrospection
 from headway.runtime.ray.messages import ActorRequest, CancelRequest, DonateRequest
 from headway.runtime.ray.object_store import RayObjectStore, deserialize_ref
 from headway.runtime.ray.placement import RayPlacementGroups, poll_removal, ray_actor_options
@@ -84,6 +90,7 @@ class RayClient(BaseRayClient):
         self.waits.wait_as_task = self.watcher.wait_as_task
         self.groups = RayPlacementGroups(self, self.watcher)
         self.cluster = RayCluster(self._held)
+        self.introspection = RayIntrospection(self, lambda: self._namespace, self._own_tasks)
         self._namespace = namespace
         self._disconnect = disconnect
         self._driver: DriverConfigWatcher | None  # None in a worker
@@ -116,6 +123,8 @@ class RayClient(BaseRayClient):
             super().cancel_submitted(scope)
 
     def submit(self, code: RemoteCode, arguments: Arguments, options: TaskOptions) -> Returns:
+        if not self._driver:
+            options = self.introspection.inherit(options)
         spec, function = self._task_spec(code, options), self._store_code(code)
         if (spec.returns == STREAMING or spec.time_limit) and internals.in_client_mode():
             what = "time_limit" if spec.time_limit else "generator tasks"
@@ -156,10 +165,10 @@ class RayClient(BaseRayClient):
             if options.get_if_exists:
                 return found
             raise name_taken(options.name)
-        cls = self._store_code(code)
+        options, cls = self.introspection.inherit(options), self._store_code(code)
         packed, inputs = self.objects.pack_arguments(args, code.name)
         with self.loop:
-            if error := self._unschedulable(code.name, options, ActorDiedError):
+            if error := self._unschedulable(code.name, options, ActorUnschedulableError):
                 return deserialize_ref(self.objects.new_id(), error), interface
         setup, runtime_env = options.environment or self._own_environment()
         settings = ray_actor_options(options) | {
@@ -168,17 +177,19 @@ class RayClient(BaseRayClient):
             "lifetime": options.lifetime,
             "max_restarts": options.max_restarts,
             "max_concurrency": THREADS,  # the mailbox applies the user's limit
-            "runtime_env": _merge_runtime_envs(runtime_env, options.runtime_env or {}),
+            "runtime_env": merge_runtime_envs(runtime_env, options.runtime_env),
+            **internals.class_label(code.name),
         }
         urgency = pack_urgency(options.urgency())
         init = ActorInit(code.name, packed, urgency, options.max_concurrency)
-        request = ActorRequest(setup, init, self.objects.pack([cls, *inputs], "the refs"))
+        refs, pickled = self.objects.pack([cls, *inputs], "the refs"), pickle.dumps(interface)
+        request = ActorRequest(setup, init, refs, options.assignment, pickled)
         try:
             handle = self._actor_class.options(**settings).remote(request)
         except ray.exceptions.ActorAlreadyExistsError:
             return self.create_actor(code, args, options, interface)
         if options.name:
-            internals.kv_put(internals.actor_id(handle), pickle.dumps(interface))
+            internals.kv_put(internals.actor_id(handle), pickled)
         actor = _ref_to(handle)
         if options.group:
             check = partial(self._group_checked, actor.id, options.max_restarts != 0)
@@ -223,7 +234,7 @@ class RayClient(BaseRayClient):
     def environment(self) -> WorkerEnvironment:
         setup, own = self._own_environment()
         shipped = ray.get_runtime_context().runtime_env
-        return WorkerEnvironment(setup, _merge_runtime_envs(shipped, own))
+        return WorkerEnvironment(setup, merge_runtime_envs(shipped, own))
 
     def run_without_runtime_env(self, function: Callable[[], object]) -> None:
         """Ray passes a driver's `runtime_env` down to everything that the driver starts, directly
@@ -260,6 +271,24 @@ class RayClient(BaseRayClient):
         with self.loop:
             return self.dispatcher.scheduler.backlog() if "dispatcher" in vars(self) else {}
 
+    def _own_tasks(self, job: str) -> list[TaskReport]:
+        """A task counts as running once it has been submitted to Ray."""
+        with self.loop:
+            ended, unfinished = self.dispatcher.ended, self.dispatcher.scheduler.producers
+            return [
+                TaskReport(id, name, "FAILED" if error else "FINISHED", job, error, assignment)
+                for id, name, error, assignment in ended
+            ] + [
+                TaskReport(id, t.spec.name, STATE_NAMES[t.state], job, None, t.options.assignment)
+                for id, t in unfinished.items()
+                if id == t.outputs[0]
+            ]
+
+    @cached_property
+    def _labels(self) -> list[dict[str, str]]:
+        """Each node's, in a cluster that `is_fixed`."""
+        return [node["Labels"] for node in self.cluster.nodes()]
+
     def _own_environment(self) -> WorkerEnvironment:
         """A reload changes the `runtime_env`, which makes Ray use new workers."""
         with self.loop:
@@ -268,7 +297,7 @@ class RayClient(BaseRayClient):
                 new_client = partial(RayClient, *arguments, is_fixed=self.is_fixed)
                 setup = WorkerSetup(new_client, self._namespace, config.path, config.telemetry)
                 reloads = self._driver.reloads
-                runtime_env = {"env_vars": {"HEADWAY_RELOADS": str(reloads)}} if reloads else {}
+                runtime_env = {"env_vars": {RELOADS_VARIABLE: str(reloads)}} if reloads else {}
                 self._environment = WorkerEnvironment(pickle.dumps(setup), runtime_env)
             return self._environment
 
@@ -276,6 +305,9 @@ class RayClient(BaseRayClient):
         self, name: str, options: ResourceOptions, kind: type[RayError]
     ) -> SerializedError | None:
         """On a cluster that can grow, work that fits no node waits for one instead."""
+        selector = self.is_fixed and options.label_selector
+        if selector and not any(matches_labels(selector, labels) for labels in self._labels):
+            return SerializedError.of(no_such_node(kind, name, selector))
         if not self.is_fixed or self.dispatcher.fits(options.demand):
             return None
         node = self.dispatcher.window.nodes[0]
@@ -358,8 +390,3 @@ class RayCoordinator:
 
 def _ref_to(actor: ActorHandle[RayActor]) -> Ref:
     return deserialize_ref(int.from_bytes(internals.actor_id(actor)), actor)
-
-
-def _merge_runtime_envs(base: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
-    variables = base.get("env_vars", {}) | extra.get("env_vars", {})
-    return {**base, **extra} | ({"env_vars": variables} if variables else {})

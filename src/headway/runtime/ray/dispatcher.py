@@ -1,6 +1,7 @@
 """Holds one process's tasks in order of urgency, and submits them to Ray as its window allows."""
 
 import time
+from collections import deque
 from dataclasses import replace
 from functools import partial
 from threading import Thread
@@ -10,6 +11,7 @@ import ray
 
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.results import CANCELLED, EXPIRED, overran
+from headway.runtime.core.task_states import MAX_ENDED, error_type
 from headway.runtime.ray import worker
 from headway.runtime.ray.cluster import CapacityPoller, ClusterCapacity, read_capacity
 from headway.runtime.ray.internals import in_client_mode
@@ -57,6 +59,8 @@ class RayDispatcher:
         starvation = Starvation(*client.starvation)
         self.scheduler = TaskScheduler[RayTaskRecord](self.window.size(), starvation)
         self.poller = CapacityPoller()
+        self.ended = deque[tuple[int, str, str | None, bytes]](maxlen=MAX_ENDED)
+        """For `util.state`: the latest tasks' ids, names, types of error and assignments."""
         self._client = client
         self._loop, self._watcher, self._objects = client.loop, client.watcher, client.objects
         self._functions = RemoteFunctionCache()
@@ -252,6 +256,8 @@ class RayDispatcher:
 
     def _finish(self, task: RayTaskRecord, values: list[Value]) -> None:
         self._remove(task)
+        error = error_type(values[0])
+        self.ended.append((task.outputs[0], task.spec.name, error, task.options.assignment))
         for ref, value in zip(task.refs, values, strict=True):
             self._objects.settle(ref, value)
 

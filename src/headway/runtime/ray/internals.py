@@ -22,12 +22,13 @@ from ray._raylet import AuthenticationTokenLoader, Config, GcsClient
 from ray.actor import ActorHandle
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
-from ray.core.generated.gcs_pb2 import GcsNodeInfo
+from ray.core.generated.gcs_pb2 import ActorTableData, GcsNodeInfo
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headway.exceptions import RaySystemError
+from headway.runtime.introspection import ActorReport
 from headway.runtime.placement import PlacementGroupHandle
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 from headway.scheduling.tasks.resources import ResourceDemand
@@ -48,7 +49,9 @@ _TIMEOUT_SECONDS = 5
 _CALL_OPTIONS = 1, 0, False, None, 0, b"", -1, 1, False, None, None
 """One result, and no retries, CPUs, concurrency group, stream, task events or labels."""
 _FIXED_NODE_TYPE = re.compile("node_[0-9a-f]{56}")
-_MADE_UP = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$|^node:__internal_implicit")
+_IN_GROUP = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
+_MADE_UP = re.compile(f"{_IN_GROUP.pattern}|^node:__internal_implicit")
+_CLASS_LABEL = "headway-class"
 
 
 class NodeInfo(NamedTuple):
@@ -151,6 +154,40 @@ def idle_resources() -> list[dict[str, float]]:
 
 def system_config() -> dict[str, Any]:
     return dict(state.state.get_system_config())
+
+
+def class_label(class_name: str) -> dict[str, Any]:
+    """The option that lets `actors` name an actor's class, which to Ray is only `RayActor`."""
+    return {"_labels": {_CLASS_LABEL: class_name}}
+
+
+def actors() -> list[ActorReport]:
+    """Those that have a `class_label`. Call it through `on_cluster`."""
+    rows = state.state._connect_and_get_accessor().get_actor_table(None, None)
+    return [
+        ActorReport(
+            id=int.from_bytes(row.actor_id),
+            class_name=row.labels[_CLASS_LABEL],
+            state=ActorTableData.ActorState.Name(row.state),
+            job=row.job_id.hex(),
+            name=row.name,
+            namespace=row.ray_namespace,
+            node=row.node_id.hex() if row.pid else None,
+            pid=row.pid,
+            restarts=row.num_restarts,
+            is_detached=row.is_detached,
+            resources=_asked_for(row.required_resources),
+            group=row.placement_group_id.hex() or None,
+        )
+        for row in map(ActorTableData.FromString, rows)
+        if _CLASS_LABEL in row.labels
+    ]
+
+
+def _asked_for(required: Mapping[str, float]) -> dict[str, float]:
+    """Undoes Ray's renaming of the resources of work in a placement group."""
+    asked = {_IN_GROUP.sub("", name): amount for name, amount in required.items()}
+    return {name: amount for name, amount in user_resources(asked).items() if name != "bundle"}
 
 
 def in_client_mode() -> bool:

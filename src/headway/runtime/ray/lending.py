@@ -40,7 +40,11 @@ class CpuLending:
         wants_only_cpus = demand.cpus and not (demand.custom or demand.place)
         if not self._pool.bulk_cpus or task.bulk or not wants_only_cpus:
             return
-        if task.options.scheduling_strategy == "DEFAULT" and self._is_full(demand.cpus):
+        options = task.options
+        runs_anywhere = (
+            options.scheduling_strategy in (None, "DEFAULT") and not options.label_selector
+        )
+        if runs_anywhere and self._is_full(demand.cpus):
             self._borrowers = [
                 each for each in self._borrowers if each.lender and each.state is TaskState.RUNNING
             ]

@@ -17,6 +17,8 @@ class TaskRequest(NamedTuple):
     urgency: PackedUrgency
     returns: int
     retry_on: bytes | None
+    id: int
+    assignment: bytes
 
 
 class TaskStarted(NamedTuple):
@@ -48,6 +50,8 @@ class ActorRequest(NamedTuple):
     init: ActorInit
     inputs: Value
     """A list of refs: to the actor's class, then those among its arguments."""
+    assignment: bytes
+    interface: bytes  # a pickled `ActorInterface`, for the actor's handle to itself
 
 
 Exchange = tuple[str, str, int, list[LinkMessage]]

@@ -1,7 +1,7 @@
 """Where work runs on Ray: its scheduling options, and placement groups."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic
@@ -14,6 +14,7 @@ from headway.runtime.core.results import GROUP_REMOVED
 from headway.runtime.ids import PlacementGroupID
 from headway.runtime.options import ActorOptions, ResourceOptions
 from headway.runtime.placement import (
+    NodeAffinitySchedulingStrategy,
     PlacementGroupHandle,
     PlacementGroupManager,
     PlacementGroupSpec,
@@ -36,9 +37,18 @@ def ray_options(options: ResourceOptions) -> dict[str, Any]:
         "resources": dict(options.resources),
         "enable_task_events": False,
     }
+    for name in ("memory", "accelerator_type", "label_selector"):
+        if value := getattr(options, name):
+            settings[name] = dict(value) if isinstance(value, Mapping) else value
+    strategy = options.scheduling_strategy
     if (place := options.demand.place) and (group := options.group):
         settings["scheduling_strategy"] = _InGroup(internals.ray_group(group), place.bundle, False)
-    elif options.scheduling_strategy == "SPREAD":
+    elif isinstance(strategy, NodeAffinitySchedulingStrategy):
+        on_node = _OnNode(
+            str(strategy.node_id), bool(strategy.soft), strategy._spill_on_unavailable
+        )
+        settings["scheduling_strategy"] = on_node
+    elif strategy == "SPREAD":
         settings["scheduling_strategy"] = "SPREAD"
     return settings
 
@@ -60,8 +70,8 @@ def ray_actor_options(options: ActorOptions) -> dict[str, Any]:
         settings["scheduling_strategy"] = "SPREAD"
     if options.near:
         settings["scheduling_strategy"] = internals.prefer_node(options.near)
-    if memory := max(options.memory, options.cluster_memory):
-        settings["memory"] = memory
+    if options.cluster_memory > options.memory:
+        settings["memory"] = options.cluster_memory
     return settings
 
 
@@ -69,6 +79,12 @@ class _InGroup(scheduling_strategies.PlacementGroupSchedulingStrategy):
     def __repr__(self) -> str:
         """Equal only for equal strategies, since it is part of `RemoteFunctionCache`'s key."""
         return f"{self.placement_group.id.hex()}[{self.placement_group_bundle_index}]"
+
+
+class _OnNode(scheduling_strategies.NodeAffinitySchedulingStrategy):
+    def __repr__(self) -> str:
+        """Like `_InGroup`'s."""
+        return repr(vars(self))
 
 
 @dataclass(eq=False)

@@ -28,6 +28,8 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
         "num_cpus": usable_cores() if options.num_cpus is None else options.num_cpus,
         "num_gpus": options.num_gpus,
         "resources": dict(options.resources),
+        "labels": dict(options.labels),
+        "memory": options._memory,
         "object_store_memory": options.object_store_memory,
         "_system_config": dict(options._system_config),
     }

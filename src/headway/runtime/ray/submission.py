@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import ray
 
+from headway.runtime.assignment import merge_runtime_envs
 from headway.runtime.core.objects import Ref
 from headway.runtime.loop import Timer
 from headway.runtime.options import TaskOptions
@@ -60,7 +61,15 @@ class RayTaskRecord(Task):
         spec, inputs = self.spec, [ref.value for ref in self.inputs]
         setup, urgency = self.environment.setup, pack_urgency(self.urgency)
         return TaskRequest(
-            setup, spec.name, self.arguments, inputs, urgency, spec.returns, spec.retry_on
+            setup,
+            spec.name,
+            self.arguments,
+            inputs,
+            urgency,
+            spec.returns,
+            spec.retry_on,
+            self.outputs[0],
+            self.options.assignment,
         )
 
     def stored_inputs(self) -> list[ray.ObjectRef[Any]]:
@@ -90,7 +99,9 @@ class RemoteFunctionCache:
             "max_retries": 0 if runner is worker.run_batch else task.options.max_retries,
             "max_calls": max_calls,
         }
-        if runtime_env := task.environment.runtime_env:
+        if runtime_env := merge_runtime_envs(
+            task.environment.runtime_env, task.options.runtime_env
+        ):
             settings["runtime_env"] = runtime_env
         if runner is worker.run_large_task:
             settings["num_returns"] = 2

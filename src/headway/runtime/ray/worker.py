@@ -28,6 +28,7 @@ from headway.runtime.core.results import (
     split_results,
 )
 from headway.runtime.ray.internals import KEEP_VISIBLE_GPUS_VARIABLE
+from headway.runtime.ray.introspection import RayIntrospection
 from headway.runtime.ray.messages import (
     ActorRequest,
     BatchRequest,
@@ -67,6 +68,7 @@ class BaseRayClient(CoreClient, ABC):
 
     store: RayObjectStore
     watcher: RefWatcher
+    introspection: RayIntrospection
     transport: RayTransport
     actor_started: Future[str | SerializedError]
     """In an actor's process: gets the actor's incarnation, or its constructor's error."""
@@ -193,6 +195,8 @@ def _execute(task: TaskRequest) -> Iterator[TaskEvent]:
         function = load_code(code)
         yield TaskStarted(client.node)
         client.waits.task = scope
+        client.introspection.task = task.id, task.name, function
+        client.introspection.assignment = task.assignment
         if urgency.origin:
             span = tracing.begin(f"task {task.name}", urgency)
         result = function(*args, **kwargs)
@@ -218,7 +222,7 @@ def _execute(task: TaskRequest) -> Iterator[TaskEvent]:
         values = pack_error(task.name, error, task.returns)
         may_retry = task.retry_on is not None and isinstance(error, pickle.loads(task.retry_on))
     finally:
-        client.waits.task = None
+        client.waits.task = client.introspection.task = None
         if span:
             span.end()
     yield TaskResult(values, may_retry, time.monotonic() - started, client.node)
@@ -232,6 +236,7 @@ class RayActor:
 
     def __init__(self, request: ActorRequest) -> None:
         self._client = client = _set_up(request.setup)
+        client.introspection.host(request)
         client.transport.uses_sockets = True
         self._name = request.init.class_name
         client.actor_started = Future()

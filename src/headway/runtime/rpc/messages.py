@@ -3,9 +3,11 @@ several times faster than named ones."""
 
 import logging
 import time
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from headway.runtime.assignment import Variables
 from headway.runtime.backend import ActorInterface
 from headway.runtime.rpc.serialization import Value
 from headway.scheduling.tasks.resources import ResourceDemand
@@ -72,6 +74,9 @@ class DriverConfig(NamedTuple):
     environment: dict[str, str]
     telemetry: TelemetryConfig
     namespace: str
+    job: str = ""
+    variables: Mapping[str, str] = {}
+    """The `env_vars` of the driver's `runtime_env`."""
 
 
 class WorkerConfig(NamedTuple):
@@ -79,6 +84,8 @@ class WorkerConfig(NamedTuple):
     driver: DriverConfig
     bulk: bool
     gpus: list[str]
+    threads: int | None
+    variables: Variables
     starvation: tuple[float, float]
 
 
@@ -129,12 +136,14 @@ def priority_of(call: PackedCall) -> float:
     return urgency[0] if urgency else DEFAULT_URGENCY.priority
 
 
-TaskSubmission = tuple[int, TaskSpec, Value, tuple[int, ...], PackedUrgency, int]
+TaskSubmission = tuple[int, TaskSpec, Value, tuple[int, ...], PackedUrgency, int, bytes]
 """A task as its submitter sends it: the id of its first result, its spec, its arguments, the ids of
-its inputs, its urgency and the id of its `DriverConfig`. The inputs are its function, and then the
-refs among its arguments."""
+its inputs, its urgency, the id of its `DriverConfig` and its packed `Assignment`. The inputs are
+its function, and then the refs among its arguments."""
 
-PackedTask = tuple[int, str, Value, list[Value | None], PackedUrgency, int, bytes | None, bool]
+PackedTask = tuple[
+    int, str, Value, list[Value | None], PackedUrgency, int, bytes | None, bool, bytes
+]
 """A task as its worker gets it: its id, name and arguments, the values of its inputs, its urgency,
-number of returns and `retry_on`, and whether it has a time limit. An input of None is the result
-of the worker's previous task."""
+number of returns and `retry_on`, whether it has a time limit, and its packed `Assignment`. An input
+of None is the result of the worker's previous task."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from headway.runtime.backend import ActorInterface
 from headway.runtime.ids import PlacementGroupID
+from headway.runtime.introspection import ActorReport, TaskReport
 from headway.runtime.placement import PlacementGroupHandle, PlacementGroupSpec
 from headway.runtime.rpc.links import LinkMessage, Service
 from headway.runtime.rpc.messages import (
@@ -107,6 +108,16 @@ class CoordinatorRequests(Protocol):
     def find_actor(self, name: tuple[str, str], /) -> tuple[int, ActorInterface] | None:
         """Adds a reference for the sender, so that the actor outlives the response's journey."""
 
+    def own_actor(self) -> tuple[ActorSpec, int] | None:
+        """The actor that the sender hosts, and how often it has been restarted."""
+
+    def list_actors(self) -> list[ActorReport]: ...
+
+    def list_tasks(self) -> list[TaskReport]: ...
+
+    def labels(self) -> dict[str, str]:
+        """The node's."""
+
     def resources(self) -> tuple[dict[str, float], dict[str, float]]: ...
 
     def demand(self) -> tuple[Bundles, Bundles]:
@@ -169,7 +180,9 @@ class WorkerMessages(Protocol):
     def interrupt_task(self, task_id: int, recursive: bool, /) -> None:
         """Raises `KeyboardInterrupt` in the task. `recursive` cancels its actor calls too."""
 
-    def host_actor(self, init: ActorInit, inputs: list[Value], /) -> None:
+    def host_actor(
+        self, id: int, init: ActorInit, inputs: list[Value], assignment: bytes, /
+    ) -> None:
         """Turns the worker into an actor for the rest of its life. `inputs[0]` is the class."""
 
     def dismiss_actor(self) -> None:
