@@ -116,7 +116,8 @@ async def _acquire_async(lock: DeviceLock) -> None:
         events.add_reader(lock.fileno(), woken.set)
         try:
             with suppress(TimeoutError), _waiting():
-                await asyncio.wait_for(woken.wait(), seconds)
+                async with asyncio.timeout(seconds):  # Python 3.11's `wait_for` can lose a cancel
+                    await woken.wait()
         except asyncio.CancelledError:
             lock.withdraw()
             raise
