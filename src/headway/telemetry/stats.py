@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple
 
+from headway.telemetry.custom import Series
 from headway.urgency import PriorityClass
 
 BUCKET_BOUNDS = (
@@ -95,12 +96,17 @@ class StatsSnapshot:
     queued: Counter[MetricLabels] = field(default_factory=Counter)
     running: Counter[MetricLabels] = field(default_factory=Counter)
     kv: KVCacheUsage | None = None
+    custom: list[Series] = field(default_factory=list)
+    """Users' metrics. They are labelled by replica and end with it, so these are totals."""
+    custom_dropped: int = 0
 
     def add_gauges(self, other: "StatsSnapshot", table: "StatsTable") -> None:
         """Adds another process's gauges, under the labels that `table` gives its tenants."""
         for gauge, total in (other.queued, self.queued), (other.running, self.running):
             for labels, count in gauge.items():
                 total[table.labels(*labels)] += count
+        self.custom += other.custom
+        self.custom_dropped += other.custom_dropped
         if kv := other.kv:
             self.kv = KVCacheUsage(*map(sum, zip(kv, self.kv, strict=True))) if self.kv else kv
 

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from headway.jobs.job import JobStats
 from headway.server.routes.metrics import DeploymentMetrics, MetricsSnapshot
+from headway.telemetry.custom import Definition, Series
 from headway.telemetry.stats import BUCKET_BOUNDS, Histogram, RequestOutcome
 
 _DEPLOYMENT = ("app", "deployment")
@@ -45,6 +46,14 @@ _KV = {
     "capacity": "All the room in the KV cache.",
 }
 
+_CUSTOM_PREFIX = "ray_"
+"""Users' metrics keep the names that Ray gives them, so none can clash with Headway's."""
+_SUFFIXES = {
+    "counter": ("", "_total", "_created"),
+    "gauge": ("",),
+    "histogram": ("", "_bucket", "_count", "_sum", "_created"),
+}
+
 Labels = tuple[str, ...]
 
 
@@ -62,6 +71,7 @@ class _Families(Collector):
         deployments = {_labels(each.app, each.name): each for each in self.snapshot.deployments}
         yield from _requests(deployments)
         yield from _replicas(deployments)
+        yield from _custom(deployments)
         yield from _jobs(self.snapshot.jobs)
         text = "0 if the figures are an earlier scrape's."
         yield Gauge("headway_controller_up", text, self.snapshot.is_fresh)
@@ -104,6 +114,47 @@ def _replicas(deployments: Mapping[Labels, DeploymentMetrics]) -> Iterator[Metri
     for part, text in _KV.items():
         values = {labels: getattr(kv, part) for labels, kv in caches.items()}
         yield _family(Gauge, f"kv_{part}_tokens", text, _DEPLOYMENT, values)
+
+
+def _custom(deployments: Mapping[Labels, DeploymentMetrics]) -> Iterator[Metric]:
+    """Prometheus refuses a whole scrape that has a name of two types, or a series twice. So the
+    first to use a name keeps it, and the rest count as dropped."""
+    families: dict[tuple[str, str], Metric] = {}
+    taken: set[str] = set()
+    seen: set[object] = set()
+    dropped = {labels: each.totals.custom_dropped for labels, each in deployments.items()}
+    for labels, deployment in deployments.items():
+        for series in deployment.totals.custom:
+            name, kind = key = _custom_name(series.definition), series.definition.kind
+            names = [name + suffix for suffix in _SUFFIXES[kind]]
+            if taken.isdisjoint(names):
+                taken.update(names)
+                families[key] = Metric(name, series.definition.description, kind)
+            if key in families and (name, series.labels) not in seen:
+                seen.add((name, series.labels))
+                _add_samples(families[key], series)
+            else:
+                dropped[labels] += 1
+    yield from families.values()
+    text = "Users' values that were left out: past a replica's limit, or under a taken name."
+    yield _family(Gauge, "custom_metrics_dropped", text, _DEPLOYMENT, dropped)
+
+
+def _custom_name(definition: Definition) -> str:
+    name = _CUSTOM_PREFIX + definition.name
+    return name.removesuffix("_total") if definition.kind == "counter" else name
+
+
+def _add_samples(family: Metric, series: Series) -> None:
+    name, labels = family.name, dict(series.labels)
+    if family.type != "histogram":
+        family.add_sample(name + "_total" * (family.type == "counter"), labels, series.value)
+        return
+    bounds = (*map(str, series.definition.boundaries), "+Inf")
+    for bound, count in zip(bounds, accumulate(series.counts), strict=True):
+        family.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
+    family.add_sample(f"{name}_count", labels, sum(series.counts))
+    family.add_sample(f"{name}_sum", labels, series.value)
 
 
 def _jobs(jobs: JobStats) -> Iterator[Metric]:
