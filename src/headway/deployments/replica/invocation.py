@@ -36,8 +36,12 @@ class Invoker:
         owner = (method.__self__,) if inspect.ismethod(method) else ()
         return lambda *args, **kwargs: local_pools.submit(pool, owner, args, kwargs)
 
+    def for_batches(self, function: Any) -> Callable[..., Any]:
+        """Adapts the function that takes a whole batch."""
+        return self.streaming(function) if is_generator(function) else self.direct(function)
+
     def direct(self, function: Any) -> Callable[..., Coroutine[Any, Any, Any]]:
-        """Like `unary`, but never batches, so it also suits the function that takes a batch."""
+        """Like `unary`, but never batches."""
         if not inspect.iscoroutinefunction(function):
             return lambda *args, **kwargs: self._call_sync(partial(function, *args, **kwargs))
         if self._turns:

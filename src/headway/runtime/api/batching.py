@@ -3,13 +3,16 @@
 import inspect
 from collections.abc import Callable
 from functools import partial, wraps
+from inspect import Parameter
 from math import inf
 from typing import Any
 
 from headway.runtime.core.batch_pool import BatchFunction
-from headway.runtime.core.signatures import is_generator
+from headway.runtime.core.signatures import bare_signature, is_async
 from headway.scheduling.tasks.mailbox import BatchLimits
-from headway.validation.values import Rule, number_rule, positive_rule
+from headway.validation.values import InvalidType, Rule, int_rule, number_rule, positive_rule
+
+SizeFunction = Callable[[list[Any]], float]
 
 
 def batch(
@@ -18,49 +21,77 @@ def batch(
     *,
     max_batch_size: float = 10,
     batch_wait_timeout_s: float = 0.0,
-    batch_size_fn: Callable[[list[Any]], float] = len,
+    max_concurrent_batches: int = 1,
+    batch_size_fn: SizeFunction | None = None,
 ) -> Any:
     """Makes a method a pool. It takes a list and returns one as long; each caller sends one item.
 
     A batch holds items of one priority class, up to `max_batch_size` as `batch_size_fn` counts
-    them. A batch that raises is run again in halves, so the method must be safe to repeat.
+    them. With several parameters, each gets a list, and `batch_size_fn` gets the first.
+    A batch that raises is run again in halves, so the method must be safe to repeat.
     Code in the same process may await an async one with a single item, as in Ray Serve.
+
+    An async generator yields one list a step, and each caller iterates over its own elements.
+    The element `StopIteration` ends that caller's stream.
     """
-    _check_size(max_batch_size)
+    size_fn = len if batch_size_fn is None else batch_size_fn
+    Rule(callable, "a function of a list", callable).check("batch_size_fn", size_fn)
+    _check_size(max_batch_size, size_fn)
     _check_wait(batch_wait_timeout_s)
-    Rule(callable, "a function of a list").check("batch_size_fn", batch_size_fn)
+    int_rule("1 or more", 1).check("max_concurrent_batches", max_concurrent_batches)
 
     def mark(function: Any) -> Any:
         names = tuple(inspect.signature(function).parameters) if callable(function) else ()
-        self_count = int(names[:1] == ("self",))
-        if is_generator(function) or not names[self_count:]:
+        self_count = int(names[:1] in (("self",), ("cls",)))
+        signature = names[self_count:] and bare_signature(inspect.unwrap(function), skip=self_count)
+        if not signature:
             raise TypeError(
                 "@batch goes on a method that takes a list and returns one: "
                 "def forward(self, items: list) -> list"
             )
-        limits = BatchLimits(
-            max_batch_size, batch_wait_timeout_s, partial(_size_or_infinity, batch_size_fn)
-        )
+        overlaps = inspect.isgeneratorfunction(function) or max_concurrent_batches > 1
+        if overlaps and not is_async(function):
+            raise TypeError(
+                f"{function.__name__} must be an async def, since its batches stream or overlap"
+            )
+        kinds = [each.kind for each in signature.parameters.values()]
+        arity = len(kinds) if max(kinds) <= Parameter.POSITIONAL_OR_KEYWORD else None
+        size = size_fn if arity == 1 or size_fn is len else partial(_size_of_firsts, size_fn)
+        limits = BatchLimits(max_batch_size, batch_wait_timeout_s, partial(_size_or_infinity, size))
         label = function.__qualname__.rpartition("<locals>.")[2]
-        pool = BatchFunction(function, label, names[self_count:], limits, batch_size_fn)
-
-        @wraps(function)
-        async def submit_one(*args: Any, **kwargs: Any) -> Any:
-            from headway.runtime.core.local_pools import submit  # asyncio is slow to import
-
-            return await submit(pool, args[:self_count], args[self_count:], kwargs)
-
-        marked: Any = submit_one if inspect.iscoroutinefunction(function) else function
+        streams = inspect.isasyncgenfunction(function)
+        pool = BatchFunction(
+            function, label, signature, arity, limits, size, streams, max_concurrent_batches
+        )
+        marked = _entry_point(pool, self_count) if is_async(function) else function
         marked._headway_batch = pool
-        marked.set_max_batch_size = lambda size: setattr(limits, "max_size", _check_size(size))
+        marked.set_max_batch_size = lambda n: setattr(limits, "max_size", _check_size(n, size_fn))
         marked.set_batch_wait_timeout_s = lambda s: setattr(limits, "wait_seconds", _check_wait(s))
         return marked
 
     return mark if method is None else mark(method)
 
 
-def _check_size(size: float) -> float:
+def _entry_point(pool: BatchFunction, self_count: int) -> Any:
+    """What code in the same process calls with one item."""
+
+    async def submit_one(*args: Any, **kwargs: Any) -> Any:
+        from headway.runtime.core.local_pools import submit  # asyncio is slow to import
+
+        return await submit(pool, args[:self_count], args[self_count:], kwargs)
+
+    def stream_one(*args: Any, **kwargs: Any) -> Any:
+        from headway.runtime.core.local_pools import stream
+
+        return stream(pool, args[:self_count], args[self_count:], kwargs)
+
+    return wraps(pool.function)(stream_one if pool.streams else submit_one)
+
+
+def _check_size(size: float, size_fn: SizeFunction) -> float:
     positive_rule("above 0").check("max_batch_size", size)
+    if size_fn is len and size != int(size):
+        raise InvalidType(f"max_batch_size must be a whole number; got {size}", "max_batch_size")
     return size
 
 
@@ -69,7 +100,11 @@ def _check_wait(seconds: float) -> float:
     return seconds
 
 
-def _size_or_infinity(size_fn: Callable[[list[Any]], float], items: list[Any]) -> float:
+def _size_of_firsts(size_fn: SizeFunction, items: list[Any]) -> float:
+    return size_fn([item.values[0] for item in items])
+
+
+def _size_or_infinity(size_fn: SizeFunction, items: list[Any]) -> float:
     try:
         return float(size_fn(items))
     except Exception:
