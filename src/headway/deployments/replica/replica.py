@@ -17,20 +17,28 @@ from headway.deployments.graph.execution import (
     Placeholder,
     substitute,
 )
-from headway.deployments.replica.context import ReplicaContext, ThisProcess
+from headway.deployments.replica.context import ThisProcess, get_replica_context
 from headway.deployments.replica.invocation import Invoker
+from headway.deployments.replica.models import ReplicaModels
 from headway.deployments.routing.handle import ASGI_METHOD
 from headway.deployments.specs import DeploymentSpec, Metadata
 from headway.device.timeline import Timeline, read_timelines
+from headway.exceptions import HeadwayError
 from headway.runtime.core import local_pools
+from headway.runtime.core.signatures import is_async
 from headway.runtime.routing import MULTIPLEXED, RoutedActor, current_model_id
 from headway.runtime.session import current_backend
 from headway.scheduling.slots import Slots
 from headway.telemetry import tracing
+from headway.telemetry.custom import CUSTOM_METRICS
 from headway.telemetry.stats import StatsSnapshot
 from headway.urgency import DEFAULT_URGENCY, adopt_urgency
 
 _UNLIMITED = 10**9
+
+
+class NoSuchMethod(HeadwayError, AttributeError):
+    """A call named a method that the deployment lacks. Ray Serve raises its own base error."""
 
 
 class ReplicaInfo(NamedTuple):
@@ -51,30 +59,38 @@ class Replica(RoutedActor):
         self._hooks = Invoker(None)
         self._lifespan = AsyncExitStack()
 
-    async def start(self, spec: DeploymentSpec, serial: int) -> ReplicaInfo:
+    async def start(self, spec: DeploymentSpec, serial: int, rank: int = 0) -> ReplicaInfo:
         adopt_urgency(DEFAULT_URGENCY)
         self._name = spec.key.deployment
         self._traits = spec.traits
-        ThisProcess.replica = ReplicaContext(spec.key.app, self._name, f"{self._name}#{serial}")
-        ThisProcess.serial = serial
+        ThisProcess.become(spec, serial, rank)
+        CUSTOM_METRICS.process_labels = {
+            "application": spec.key.app,
+            "deployment": self._name,
+            "replica": get_replica_context().replica_tag,
+        }
         turns = None
         if spec.options.device:
             from headway.deployments.replica.user_turns import UserTurns  # it needs NumPy
 
             turns = UserTurns(current_backend().scratch, spec.options.device)
         self._invoker = Invoker(turns)
-        local_pools.BatchAdapter.adapt = self._invoker.direct
+        self._models = ReplicaModels.current = ReplicaModels(self._invoker)
+        local_pools.BatchAdapter.adapt = self._invoker.for_batches
         ThisProcess.is_importing = True
         target, args, kwargs = pickle.loads(spec.code)
         ThisProcess.is_importing = False
         self._instance = (
             await _construct(target, args, kwargs) if inspect.isclass(target) else target
         )
-        self._is_async = inspect.iscoroutinefunction(target) or any(
-            inspect.iscoroutinefunction(member) or inspect.isasyncgenfunction(member)
+        ThisProcess.instance = self._instance
+        self._is_async = is_async(target) or any(
+            is_async(member)
             for base in getattr(target, "__mro__", ())
             for member in vars(base).values()
         )
+        if spec.user_config is None and self._takes_rank():
+            await self._reconfigure(None)
         await self.configure(spec)
         await self.check_health()
         if spec.takes_http:
@@ -87,9 +103,10 @@ class Replica(RoutedActor):
         return ReplicaInfo(os.getpid(), current_backend().node, metadata)
 
     async def configure(self, spec: DeploymentSpec) -> None:
+        ThisProcess.configure(spec)
         if spec.user_config not in (None, self._config):
             self._config = None  # so that a rollback applies the old config if this fails
-            await self._call_hook("reconfigure", pickle.loads(spec.user_config or b""))
+            await self._reconfigure(pickle.loads(spec.user_config or b""))
             self._config = spec.user_config
         limit = spec.options.max_ongoing_requests or 0
         self.slots.limit = _UNLIMITED if spec.traits.has_own_queue else limit
@@ -101,6 +118,7 @@ class Replica(RoutedActor):
 
     async def stats(self) -> StatsSnapshot:
         stats = self.read_stats() if self._traits.counts_calls else StatsSnapshot()
+        stats.custom, stats.custom_dropped = CUSTOM_METRICS.read()
         if self._traits.has_own_queue:
             own: StatsSnapshot = self._instance._stats()
             own.increments += stats.increments
@@ -109,6 +127,9 @@ class Replica(RoutedActor):
 
     async def timelines(self, seconds: float) -> list[Timeline]:
         return read_timelines(current_backend().scratch, seconds)
+
+    async def poll_models(self, known: frozenset[str] | None) -> frozenset[str]:
+        return await self._models.poll(known)
 
     async def watch(self) -> None:
         """Never returns, so its caller hears of the replica's death."""
@@ -125,6 +146,7 @@ class Replica(RoutedActor):
         self.slots.limit = 0
         await self._lifespan.aclose()
         await self._call_hook("__del__")
+        await self._models.unload_all()
         await asyncio.to_thread(tracing.flush)
 
     def resolve(self, name: str, streaming: bool) -> Callable[..., Any]:
@@ -151,13 +173,21 @@ class Replica(RoutedActor):
         if name == "__call__" and inspect.isfunction(self._instance):
             return self._instance
         if not callable(method := getattr(self._instance, name, None)):
-            raise AttributeError(f"the deployment {self._name} has no method {name}")
+            raise NoSuchMethod(f"the deployment {self._name} has no method {name}")
         return method
 
-    async def _call_hook(self, name: str, *args: Any) -> None:
+    def _takes_rank(self) -> bool:
+        hook = getattr(self._instance, "reconfigure", None)
+        return callable(hook) and "rank" in inspect.signature(hook).parameters
+
+    async def _reconfigure(self, config: object) -> None:
+        rank = {"rank": get_replica_context().rank} if self._takes_rank() else {}
+        await self._call_hook("reconfigure", config, **rank)
+
+    async def _call_hook(self, name: str, *args: Any, **kwargs: Any) -> None:
         adopt_urgency(DEFAULT_URGENCY)
         if hook := getattr(self._instance, name, None):
-            await self._hooks.unary(hook)(*args)
+            await self._hooks.unary(hook)(*args, **kwargs)
 
 
 async def _construct(cls: Any, args: Any, kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from headway.deployments.control.protocol import ControllerProtocol
 from headway.deployments.control.system_actors import call_control
+from headway.deployments.routing.model_watch import ModelWatch
 from headway.deployments.specs import DeploymentKey, DeploymentTarget
 from headway.exceptions import (
     DeploymentUnavailableError,
@@ -19,8 +20,8 @@ from headway.exceptions import (
 from headway.runtime.backend import RuntimeBackend
 from headway.runtime.loop import Timer
 from headway.runtime.refs import ObjectRef
-from headway.runtime.routing import RoutedCall
-from headway.scheduling.routing.balancing import Balancer, PendingCall
+from headway.runtime.routing import MULTIPLEXED, RoutedCall
+from headway.scheduling.routing.balancing import HOLDER_SECONDS, Balancer, PendingCall
 from headway.telemetry.stats import RequestOutcome, StatsSnapshot, StatsTable
 
 REPORT_SECONDS = 0.2
@@ -64,6 +65,8 @@ class Router:
         self._replicas: dict[int, ObjectRef] = {}
         self._dead: set[int] = set()  # of those that the controller still lists
         self._balancer = Balancer[int](self._load)
+        self._models: ModelWatch | None = None  # made for the first call that names a model
+        self._holder_timer: Timer | None = None
         self._id = secrets.token_hex(8)
         self._backlog_stats = StatsTable()
         self._backlog_timer: Timer | None = None
@@ -88,6 +91,8 @@ class Router:
         self._dead &= listed.keys()
         self._replicas = {id: ref for id, ref in listed.items() if id not in self._dead}
         self._balancer.set_replicas(self._replicas)
+        if self._models:
+            self._models.follow(self._replicas)
         if target:
             self._balancer.window = target.max_ongoing_requests
             self._send_held()
@@ -109,7 +114,11 @@ class Router:
             self._calls.reject(call, self._missing_error())
             return
         pending = call.route_state = _RouterCall(None, call.urgency, None, call)
-        pending.prefix_hashes = call.prefix_hashes
+        if call.prefix_hashes and call.method.endswith(MULTIPLEXED):
+            (pending.model,) = call.prefix_hashes
+            self._watch_models()
+        else:
+            pending.prefix_hashes = call.prefix_hashes
         self._enqueue(pending)
         if self._balancer.held and (target := self._target):
             limit = target.max_queued or self._queue_limit
@@ -192,6 +201,19 @@ class Router:
     def _send_held(self, like: PendingCall | None = None) -> None:
         for pending in list(self._balancer.release(time.monotonic(), like)):
             self._send(pending)
+        if self._models and self._balancer.held and not self._holder_timer:
+            when = time.monotonic() + HOLDER_SECONDS / 4
+            self._holder_timer = self._loop.at(when, self._send_overdue)
+
+    def _send_overdue(self) -> None:
+        """No event marks the end of a call's wait for the replica that has its model."""
+        self._holder_timer = None
+        self._send_held()
+
+    def _watch_models(self) -> None:
+        if self._models is None:
+            self._models = ModelWatch(self._balancer.models, self._send_held)
+            self._models.follow(self._replicas)
 
     def _send(self, pending: Any) -> None:
         deadline = pending.urgency.deadline

@@ -1,4 +1,4 @@
-"""Prefix-aware routing: which replicas have cached a prompt's start, as far as one caller knows."""
+"""Which replicas have cached a prompt's start, or hold a model, as far as one caller knows."""
 
 from bisect import bisect_left
 from collections import OrderedDict
@@ -14,6 +14,7 @@ PrefixHashes = tuple[int, ...]
 
 MAX_PREFIX_HASHES = 128
 MAX_INDEXED_PREFIXES = 32_768
+MAX_EXPECTED_MODELS = 64
 FORKS_PER_HOLDER = 2
 """A prefix that more prompts than this have branched from is worth a copy on another replica."""
 _WINDOW = 64
@@ -77,3 +78,37 @@ class PrefixIndex(Generic[R]):
             self._known[tenant, each] = prefix
         while len(self._known) > MAX_INDEXED_PREFIXES:
             self._known.popitem(last=False)
+
+
+class ModelIndex(Generic[R]):
+    """The multiplexed models at each replica, by the hashes of their ids. Tenants share them."""
+
+    def __init__(self) -> None:
+        self._reported: dict[R, frozenset[int]] = {}
+        self._expected: dict[R, dict[int, None]] = {}
+        """Models that calls were sent for, and that the replica has not yet reported."""
+
+    def report(self, replica: R, models: frozenset[int]) -> None:
+        self._reported[replica] = models
+        expected = self._expected.get(replica, ())
+        self._expected[replica] = {model: None for model in expected if model not in models}
+
+    def forget(self, replica: R) -> None:
+        self._reported.pop(replica, None)
+        self._expected.pop(replica, None)
+
+    def sent(self, model: int, to: R) -> None:
+        if not self.holds(to, model):
+            expected = self._expected.setdefault(to, {})
+            expected[model] = None
+            if len(expected) > MAX_EXPECTED_MODELS:
+                del expected[next(iter(expected))]
+
+    def holds(self, replica: R, model: int) -> bool:
+        return model in self._reported.get(replica, ()) or model in self._expected.get(replica, ())
+
+    def may_hold(self, replica: R, model: int) -> bool:
+        return replica not in self._reported or self.holds(replica, model)
+
+    def count(self, replica: R) -> int:
+        return len(self._reported.get(replica, ())) + len(self._expected.get(replica, ()))

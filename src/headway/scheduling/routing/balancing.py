@@ -6,7 +6,7 @@ from itertools import count
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
-from headway.scheduling.routing.affinity import PrefixHashes, PrefixIndex
+from headway.scheduling.routing.affinity import ModelIndex, PrefixHashes, PrefixIndex
 from headway.scheduling.slots import class_index
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
@@ -17,6 +17,9 @@ _SPARE_GROUPS = 8
 """Up to this many groups are kept while empty, so that a lone call need not make one."""
 _SLACK, _SLACK_SHARE = 4, 1.25
 """How much more work than the idlest a replica may have, and still be preferred for its prefix."""
+HOLDER_SECONDS, MAX_WAITING_FOR_HOLDERS = 1.0, 64
+"""How long a call waits for a busy replica that has its model, and how many of a group may. After
+that the model is worth a copy on another replica."""
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +40,8 @@ class PendingCall(QueuedCall):
     """Set only if the call was held first."""
     shed_order: tuple[float, int] = (0, 0)
     prefix_hashes: PrefixHashes = ()
+    model: int | None = None
+    """The hash of the multiplexed model that the call is for."""
 
 
 class _CallGroup:
@@ -47,6 +52,8 @@ class _CallGroup:
         self.members = 0
         self.held: dict[PendingCall, None] = {}
         self.mailbox: Mailbox[PendingCall] | None = None  # made when a call is first held
+        self.for_holders: dict[PendingCall, float] = {}
+        """Held calls that left the mailbox to wait for their model's replica, and until when."""
         self.sent: dict[Hashable, dict[float, int]] = {}  # by replica and priority
         self._balancer = balancer
 
@@ -68,7 +75,7 @@ class _CallGroup:
 
 
 class Balancer(Generic[R]):
-    """Sends each call to the least loaded replica, or to one that has cached its prefix.
+    """Sends each call to the least loaded replica, or to one that has its prefix or model.
 
     A replica is sent `window` calls of each tenant and class, so that the replica decides the order
     among tenants and classes. Further calls are held here, and go wherever room comes first.
@@ -78,6 +85,7 @@ class Balancer(Generic[R]):
         """`load` gives all callers' work at a replica, by class."""
         self.window = 0
         self.replicas: dict[R, _ReplicaLoad] = {}
+        self.models = ModelIndex[R]()
         self.held = 0
         self.unfinished = 0
         self._load = load
@@ -99,8 +107,11 @@ class Balancer(Generic[R]):
         self.unfinished += 1
         call.group, call.replica, call.sent_at = group, None, None
         if not group.held and (choices := group.open_replicas(priority)):
-            self._assign(call, group, choices)
-            return True
+            if call.model is not None:
+                choices = self._for_model(call, choices, may_wait=True)
+            if choices:
+                self._assign(call, group, choices)
+                return True
         if group.mailbox is None:
             limits = SchedulerPolicy.starvation_seconds, SchedulerPolicy.starvation_share
             group.mailbox = Mailbox({}, Starvation(*limits))
@@ -125,7 +136,10 @@ class Balancer(Generic[R]):
             if call.sent_at is not None and group.mailbox:
                 group.mailbox.finish([call], now - call.sent_at, now)
         elif group.mailbox:
-            group.mailbox.discard(call)
+            if group.for_holders.pop(call, None) is None:
+                group.mailbox.discard(call)
+            else:
+                group.mailbox.finish([call], 0, now)
             del group.held[call]
             self.held -= 1
         self.unfinished -= 1
@@ -137,13 +151,11 @@ class Balancer(Generic[R]):
         """Gives replicas to held calls while there is room: in all groups, or in `beside`'s."""
         groups = [beside.group] if beside else sorted(self._groups.values(), key=attrgetter("key"))
         for group in filter(None, groups):
-            while group.held and group.mailbox and (taken := group.mailbox.take(now, group)):
-                call, priority = taken[0], taken[0].urgency.priority
+            for call, choices in self._releasable(group, now):
                 del group.held[call]
                 self.held -= 1
                 call.sent_at = now
-                choices = group.open_replicas(priority)
-                self._assign(call, group, choices or group.open_replicas(priority, starved=True))
+                self._assign(call, group, choices)
                 yield call
 
     def held_calls(self) -> list[PendingCall]:
@@ -163,6 +175,39 @@ class Balancer(Generic[R]):
         lasts = [max(group.held, key=order) for group in self._groups.values() if group.held]
         return max(lasts, key=lambda call: (held[call.urgency.tenant], call.shed_order))
 
+    def _releasable(
+        self, group: _CallGroup, now: float
+    ) -> Iterator[tuple[PendingCall, list[_ReplicaLoad]]]:
+        """The calls that can go now, with their choices. They pass those that wait for holders."""
+        for call, until in list(group.for_holders.items()):
+            choices = group.open_replicas(call.urgency.priority, starved=now >= until)
+            if choices := self._for_model(call, choices, may_wait=now < until):
+                del group.for_holders[call]
+                yield call, choices
+        while group.held and group.mailbox and (taken := group.mailbox.take(now, group)):
+            call, priority = taken[0], taken[0].urgency.priority
+            choices = group.open_replicas(priority) or group.open_replicas(priority, starved=True)
+            may_wait = len(group.for_holders) < MAX_WAITING_FOR_HOLDERS
+            if choices := self._for_model(call, choices, may_wait=may_wait):
+                yield call, choices
+            else:
+                group.for_holders[call] = now + HOLDER_SECONDS
+
+    def _for_model(
+        self, call: PendingCall, choices: list[_ReplicaLoad], *, may_wait: bool
+    ) -> list[_ReplicaLoad]:
+        """The choices that have the call's model, or else those with fewest models. Empty if the
+        call should wait for another replica, which has the model or has yet to say."""
+        model, models = call.model, self.models
+        if model is None or len(self.replicas) == 1:
+            return choices
+        if holders := [each for each in choices if models.holds(each.id, model)]:
+            return holders
+        if may_wait and any(models.may_hold(id, model) for id in self.replicas):
+            return []
+        fewest = min((models.count(each.id) for each in choices), default=0)
+        return [each for each in choices if models.count(each.id) == fewest]
+
     def _assign(self, call: PendingCall, group: _CallGroup, choices: list[_ReplicaLoad]) -> None:
         index, replica = group.key[0], choices[0]
         if len(choices) > 1:
@@ -172,6 +217,8 @@ class Balancer(Generic[R]):
             replica.last_chosen = next(self._clock)
         if call.prefix_hashes:
             self._prefixes.sent(call.urgency.tenant, call.prefix_hashes, replica.id, self.replicas)
+        if call.model is not None:
+            self.models.sent(call.model, replica.id)
         call.replica = replica
         replica.sent[index] += 1
         sent = group.sent.setdefault(replica, {})
