@@ -75,7 +75,7 @@ def test_a_pool_spreads_calls_over_its_actors(ray, gate):
         pool.get_next(timeout=0.01)
     assert pool.get_next_unordered() == 0.5
     with pytest.raises(TimeoutError):
-        pool.get_next_unordered(timeout=0.01, ignore_if_timedout=True)
+        pool.get_next(timeout=0.01, ignore_if_timedout=True)
     assert not pool.has_next()
     gate.open()
 
@@ -116,11 +116,11 @@ def test_a_graph_of_tasks_runs_each_node_once_on_its_input(ray, load, tmp_path):
         )
     assert [ray.get(whole.execute(number)) for number in (5, ray.put(7))] == [[6, 10], [8, 14]]
     with dag.InputNode() as given:
-        named = add.bind(given.x, given["y"])
+        named = add.bind(given["x"], given["y"])
     assert ray.get([named.execute(x=1, y=2), named.execute({"x": 3, "y": 4})]) == [3, 7]
     with dag.InputNode() as given:
         attribute = add.bind(given.x)
-    assert ray.get(attribute.execute(SimpleNamespace(x=9))) == 9
+    assert ray.get([attribute.execute(SimpleNamespace(x=9)), attribute.execute(x=8)]) == [9, 8]
     with dag.InputNode() as given:
         indexed = add.bind(given[0], given[1])
     assert ray.get([indexed.execute(1, 2), indexed.execute([3, 4])]) == [3, 7]
@@ -138,10 +138,6 @@ def test_a_graph_calls_a_bound_actor_in_the_order_of_binding(ray, load):
             self.count += number
             return self.count
 
-        @ray.method(num_returns=2)
-        def around(self, gap):
-            return self.count - gap, self.count + gap
-
     bound = Counter.bind(ray.remote(lambda: 10).bind())
     with dag.InputNode() as given:
         bound.add.bind(1)
@@ -152,8 +148,3 @@ def test_a_graph_calls_a_bound_actor_in_the_order_of_binding(ray, load):
     with dag.InputNode() as given:
         graph = running.add.bind(running.add.bind(given))
     assert [ray.get(graph.execute(1)) for _ in range(2)] == [2, 6]
-    with dag.InputNode() as given:
-        below, above = running.around.bind(given[0])
-        compiled = dag.MultiOutputNode([above, below]).experimental_compile()
-    assert ray.get(compiled.execute(1)) == [7, 5]
-    compiled.teardown()

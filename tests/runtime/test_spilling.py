@@ -75,7 +75,8 @@ def test_bulk_work_leaves_room_in_memory_for_more_urgent_values(memory, disk):
 
 def test_a_count_that_has_drifted_is_corrected(tmp_path, monkeypatch):
     monkeypatch.setattr(object_files, "RECOUNT_SECONDS", -60)
-    object_files.create_store(tmp_path, 10, None)
+    object_files.create_store(tmp_path, None)
+    object_files.set_capacity(tmp_path, 10)
     files = object_files.ObjectFiles(tmp_path, 1)
     Path(files.write_to_memory([bytes(10)], 10)).unlink()  # as for a dead worker's partial file
     assert files.write_to_memory([bytes(10)], 10)

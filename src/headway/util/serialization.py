@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import IO, Any
 
 from headway.runtime.rpc.reducers import SERIALIZERS
@@ -25,16 +26,13 @@ def deregister_serializer(cls: type) -> None:
     SERIALIZERS.pop(cls, None)
 
 
+@dataclass(eq=False)
 class FailureTuple:
-    """An object that cannot be pickled, and the name under which its `parent` refers to it."""
+    """An object that cannot be pickled, the names that lead to it, and what refers to it."""
 
-    def __init__(self, obj: Any, name: str, parent: Any) -> None:
-        self.obj = obj
-        self.name = name
-        self.parent = parent
-
-    def __repr__(self) -> str:
-        return f"FailureTuple({self.name}: {self.obj!r})"
+    obj: Any
+    path: tuple[str, ...]
+    parent: Any
 
 
 def inspect_serializability(
@@ -47,20 +45,19 @@ def inspect_serializability(
     if _can_pickle(base_obj):
         return True, set()
     name = name or getattr(base_obj, "__name__", type(base_obj).__name__)
-    failures = set()
-    for path, failure in _obstacles(FailureTuple(base_obj, name, None), name, depth):
-        print(f"{path} cannot be pickled: {failure.obj!r:.100}", file=print_file)
-        failures.add(failure)
-    return False, failures
+    failures = list(_obstacles(FailureTuple(base_obj, (name,), None), depth))
+    for each in failures:
+        print(f"{' > '.join(each.path)} cannot be pickled: {each.obj!r:.100}", file=print_file)
+    return False, set(failures)
 
 
-def _obstacles(found: FailureTuple, path: str, depth: int) -> Iterator[tuple[str, FailureTuple]]:
+def _obstacles(found: FailureTuple, depth: int) -> Iterator[FailureTuple]:
     references = _references(found.obj) if depth > 0 else {}
     inner = {name: each for name, each in references.items() if not _can_pickle(each)}
     if not inner:
-        yield path, found
+        yield found
     for name, each in inner.items():
-        yield from _obstacles(FailureTuple(each, name, found.obj), f"{path} > {name}", depth - 1)
+        yield from _obstacles(FailureTuple(each, (*found.path, name), found.obj), depth - 1)
 
 
 def _references(obj: Any) -> dict[str, Any]:

@@ -40,6 +40,13 @@ def actor_died(name: str, cause: str) -> SerializedError:
     return SerializedError.of(ActorDiedError(f"the actor {name} is dead: {cause}"))
 
 
+def actor_failed(name: str, failure: SerializedError) -> SerializedError:
+    """For an actor that never started, because its constructor raised or an argument had."""
+    error = ActorDiedError(f"the actor {name} is dead: {failure.text()}")
+    error.actor_init_failed = True
+    return SerializedError.of(error)
+
+
 def overran(spec: TaskSpec) -> SerializedError:
     message = f"{spec.name} ran for its time_limit of {spec.time_limit} s"
     return SerializedError.of(TimeLimitExceeded(message))

@@ -16,7 +16,7 @@ from headway.runtime.embedded.spill_folder import create_spill_folder
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions, RuntimeOptions
 from headway.runtime.rpc.descriptors import allow_many_files, is_shortage, out_of_descriptors
-from headway.runtime.rpc.object_files import create_store
+from headway.runtime.rpc.object_files import create_store, set_capacity
 from headway.runtime.rpc.sockets import SocketLink, connect, read_handshake
 from headway.runtime.session import ANNOUNCEMENT
 from headway.scheduling.tasks.resources import ResourceDemand
@@ -38,6 +38,7 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     spill_folder = create_spill_folder(options.object_spilling_directory)
     # The folder holds the sockets and the object store. Only its user can enter it.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
+    create_store(Path(folder), spill_folder and spill_folder.path)
     loop, address = Loop(), f"{folder}/{_SOCKET}"
     with loop:
         launcher = LauncherClient(loop, Path(folder))
@@ -48,7 +49,7 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
 
     room = shutil.disk_usage(folder).total * FILE_SYSTEM_SHARE
     capacity = options.object_store_memory or min(available_memory() * MEMORY_SHARE, room)
-    create_store(Path(folder), int(min(capacity, 2**62)), spill_folder and spill_folder.path)
+    set_capacity(Path(folder), int(min(capacity, 2**62)))
     gpus = _gpu_names(visible_gpus(), options.num_gpus)
     cpus = usable_cores() if options.num_cpus is None else options.num_cpus
     total = ResourceDemand.of(cpus, len(gpus), options.resources)

@@ -123,8 +123,9 @@ def joint_error(cause: Exception) -> RayTaskError | None:
 
     A class that forbids subclasses is stood in for by its nearest base that allows them.
     """
+    base: type
     for base in type(cause).__mro__:
-        if not issubclass(base, Exception):
+        if Exception not in base.__mro__:
             continue
         with suppress(Exception):
             error: RayTaskError = _instance_like(cause, _joint_class(base))

@@ -33,11 +33,15 @@ _PARTIAL = ".partial"  # ends the name of a file that is being written
 _SIZE_IN_NAME = re.compile(r"[0-9a-f]+-\d+-(\d+)")
 
 
-def create_store(folder: Path, capacity: int, spill_folder: Path | None) -> None:
-    """Prepares a runtime's folder, before any other process uses it."""
+def create_store(folder: Path, spill_folder: Path | None) -> None:
+    """Prepares a runtime's folder."""
     (folder / _USAGE).parent.mkdir()
     if spill_folder:
         (folder / _SPILL).symlink_to(spill_folder)
+
+
+def set_capacity(folder: Path, capacity: int) -> None:
+    """Call it once, before any value is stored."""
     words = memoryview(bytearray(8 * len(_WORDS))).cast("q")
     words[_CAPACITY] = capacity
     with suppress(OSError):  # shared memory is full, so this runtime spills every value

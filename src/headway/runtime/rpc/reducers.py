@@ -103,14 +103,16 @@ _REDUCERS: dict[type, Callable[[Any], Reduced | None]] = {
 
 
 def _frame_classes() -> tuple[type, ...]:
-    generic = sys.modules.get("pandas.core.generic")
-    return (generic.NDFrame,) if hasattr(generic, "NDFrame") else ()
+    base = getattr(sys.modules.get("pandas.core.generic"), "NDFrame", None)
+    return (base,) if base else ()
 
 
 def _reduce_frame(frame: Any) -> Reduced | None:
     """A DataFrame's or Series's columns arrive as read-only views, so a write must copy them."""
-    create, arguments, state, *_ = *frame.__reduce_ex__(5), None
-    return None if state is None else (create, arguments, state, None, None, _restore_frame)
+    match frame.__reduce_ex__(5):
+        case create, arguments, dict(state), None, None:
+            return create, arguments, state, None, None, _restore_frame
+    return None  # a subclass has its own way
 
 
 def _restore_frame(frame: Any, state: Any) -> None:
@@ -123,6 +125,12 @@ def _restore_frame(frame: Any, state: Any) -> None:
                 block.refs.add_index_reference(_restore_frame)
             return
     vars(frame).update(vars(frame.copy()))
+
+
+_UNCOPIED = [
+    (BaseExceptionGroup, ["message", "exceptions"]),  # `new_exception` sets them
+    (AttributeError, ["obj"]),  # which can be anything, of any size
+]
 
 
 def pickles_itself(cls: type[BaseException]) -> bool:
@@ -146,24 +154,18 @@ def reduce_exception(error: BaseException, keep: Callable[[Any], Any] = lambda x
 
 def exception_slots(error: BaseException) -> dict[str, Any]:
     """The fields that are not in its dict, such as `errno`."""
-    if isinstance(error, BaseExceptionGroup):
-        skipped = {"args", "message", "exceptions"}  # `new_exception` sets them
-    else:  # an `AttributeError`'s object can be anything, of any size
-        skipped = {"args", "obj"} if isinstance(error, AttributeError) else {"args"}
-    slots = {
-        name: getattr(error, name, None)
-        for base in type(error).__mro__
-        for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType | GetSetDescriptorType)
-        and not (name in skipped or name.startswith("__"))
-    }
-    # An `OSError` prints a `filename2` that has been set, even to None.
-    is_builtin = {name for name in slots if hasattr(_native_base(type(error)), name)}
-    return {
-        name: value
-        for name, value in slots.items()
-        if value is not None or (name not in is_builtin and hasattr(error, name))
-    }
+    skipped = {"args", *(n for cls, names in _UNCOPIED if isinstance(error, cls) for n in names)}
+    slots = {}
+    for base in type(error).__mro__:
+        for name, member in vars(base).items():
+            is_slot = isinstance(member, MemberDescriptorType | GetSetDescriptorType)
+            if is_slot and not (name in skipped or name.startswith("__")):
+                with suppress(AttributeError):  # it has not been set
+                    value = member.__get__(error)
+                    # An `OSError` would print a `filename2` that was set to None.
+                    if value is not None or base.__module__ != "builtins":
+                        slots[name] = value
+    return slots
 
 
 def new_exception(cls: type[BaseException], args: tuple[Any, ...]) -> Any:
