@@ -105,3 +105,11 @@ def test_a_ref_from_an_earlier_runtime_is_named_as_lost():
         old = headway.put(1)
     with headway.init(num_cpus=1), pytest.raises(headway.exceptions.ObjectLostError):
         headway.get(old)
+
+
+def test_arrays_of_any_size_are_on_a_64_byte_boundary(runtime):
+    same = headway.remote(lambda value: value)
+    for sizes in ([1, 3, 100], [1, LARGE + 1, 3]):
+        arrays = [np.ones(size, np.uint8) for size in sizes]
+        for stored in headway.get([headway.put(arrays), same.remote(arrays)]):
+            assert [array.ctypes.data % 64 for array in stored] == [0, 0, 0]

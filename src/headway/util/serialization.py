@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from headway.runtime.rpc.reducers import SERIALIZERS
+from headway.runtime.rpc.reducers import set_serializer
 from headway.runtime.rpc.serialization import ValuePickler
 
 
@@ -18,12 +18,12 @@ def register_serializer(
     """
     if not (isinstance(cls, type) and callable(serializer) and callable(deserializer)):
         raise TypeError("register_serializer takes a class and two functions")
-    SERIALIZERS[cls] = lambda instance: (deserializer, (serializer(instance),))
+    set_serializer(cls, lambda instance: (deserializer, (serializer(instance),)))
 
 
 def deregister_serializer(cls: type) -> None:
     """Does nothing if `cls` has no serializer."""
-    SERIALIZERS.pop(cls, None)
+    set_serializer(cls, None)
 
 
 @dataclass(eq=False)

@@ -168,13 +168,13 @@ def map_file(path: str) -> mmap.mmap:
 
 def _write(path: str, pieces: Pieces) -> str:
     # Written, not mapped: a full file system then gives an error, where a mapping gives SIGBUS.
-    partial = Path(path + _PARTIAL)
+    partial = path + _PARTIAL
     try:
         with open(partial, "xb", opener=_open_privately) as file:
             file.writelines(pieces)
-        partial.rename(path)
+        os.rename(partial, path)  # noqa: PTH104 - this is a hot path
     except BaseException as error:
-        partial.unlink(missing_ok=True)
+        Path(partial).unlink(missing_ok=True)
         if isinstance(error, OSError) and is_shortage(error):
             raise out_of_descriptors("store a value") from None
         raise

@@ -15,20 +15,34 @@ import cloudpickle
 Reduced = tuple[Any, ...]
 """What `__reduce__` returns."""
 
-SERIALIZERS: dict[type, Callable[[Any], Reduced]] = {}
-"""This process's `register_serializer`s, by exact class."""
+Reducer = Callable[[Any], Reduced | None]
+
+_serializers: dict[type, Reducer] = {}
 
 
-def reduce_special(obj: Any) -> Reduced | None:
+def set_serializer(cls: type, reducer: Reducer | None) -> None:
+    """For instances of exactly `cls`, in this process. None removes it."""
+    if reducer:
+        _serializers[cls] = reducer
+    else:
+        _serializers.pop(cls, None)
+    reducer_for.cache_clear()
+
+
+def reduce_special(obj: object) -> Reduced | None:
     """For a pickler's `reducer_override`. None leaves the object to cloudpickle."""
-    cls = type(obj)
-    if reducer := SERIALIZERS.get(cls) or _REDUCERS.get(cls):
-        return reducer(obj)
+    cls: type = type(obj)
+    return reducer(obj) if (reducer := reducer_for(cls)) else None
+
+
+@functools.lru_cache(maxsize=512)
+def reducer_for(cls: type) -> Reducer | None:
+    if reducer := _serializers.get(cls) or _REDUCERS.get(cls):
+        return reducer
     if issubclass(cls, BaseException):
-        return None if pickles_itself(cls) else reduce_exception(obj)
-    if issubclass(cls, _frame_classes()):
-        return _reduce_frame(obj)
-    return None
+        return None if pickles_itself(cls) else reduce_exception
+    frames = getattr(sys.modules.get("pandas.core.generic"), "NDFrame", ())
+    return _reduce_frame if issubclass(cls, frames) else None
 
 
 def _is_importable(obj: Any, name: str) -> bool:
@@ -93,18 +107,13 @@ def _reduce_type_name(obj: Any) -> Reduced | None:
 
 
 _TYPE_NAMES = "NewType", "ParamSpec", "TypeVarTuple", "TypeAliasType"
-_REDUCERS: dict[type, Callable[[Any], Reduced | None]] = {
+_REDUCERS: dict[type, Reducer] = {
     FunctionType: _reduce_function,
     type(functools.cache(repr)): _reduce_cached,
     functools.cached_property: _reduce_cached_property,
     functools.singledispatchmethod: _reduce_dispatch_method,
     **{getattr(typing, name): _reduce_type_name for name in _TYPE_NAMES if hasattr(typing, name)},
 }
-
-
-def _frame_classes() -> tuple[type, ...]:
-    base = getattr(sys.modules.get("pandas.core.generic"), "NDFrame", None)
-    return (base,) if base else ()
 
 
 def _reduce_frame(frame: Any) -> Reduced | None:

@@ -24,7 +24,7 @@ from headway.exceptions import HeadwayError, RayTaskError
 from headway.runtime.refs import ObjectRef
 from headway.runtime.rpc.failures import joint_error, pickle_exception
 from headway.runtime.rpc.object_files import Pieces, map_file, remove_file
-from headway.runtime.rpc.reducers import reduce_special
+from headway.runtime.rpc.reducers import reducer_for
 
 INLINE_BYTES = 100 << 10
 ALIGNMENT = 64
@@ -105,18 +105,21 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL, self._buffers.append)
 
     def reducer_override(self, obj: Any) -> Any:
-        if ObjectRef in type(obj).__mro__:
+        cls: type = type(obj)
+        if (reducer := reducer_for(cls)) and (special := reducer(obj)):
+            return special
+        if ObjectRef in cls.__mro__:
             ref, reduced = self._reduce_ref(obj)
             self.refs.append(ref)
             return reduced
-        if type(obj) is CodeType:
+        if cls is CodeType:
             return reduce_code(obj)
         torch = sys.modules.get("torch")
-        if torch and type(obj) is torch.Tensor and _is_mappable(obj):
+        if torch and cls is torch.Tensor and _is_mappable(obj):
             flat = obj.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
             self._writable.append(pickle.PickleBuffer(flat.view(torch.uint8).numpy()))
             return _tensor, (self._writable[-1], obj.dtype, tuple(obj.shape), obj.requires_grad)
-        return reduce_special(obj) or super().reducer_override(obj)
+        return super().reducer_override(obj)
 
     def split(self, value: object) -> bytes | Parts:
         """Pickles a value. One small pickle, with no buffers or refs, comes as bytes."""
