@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 
 from headway.util import scheduling_strategies
 from headway.util.placement_group import (
+    get_current_placement_group,
     get_placement_group,
     placement_group,
     placement_group_table,
     remove_placement_group,
 )
+from headway.util.runtime import get_node_ip_address, list_named_actors
 
 if TYPE_CHECKING:
     from headway.util.actor_pool import ActorPool
@@ -25,8 +27,11 @@ __all__ = [
     "ActorPool",
     "as_completed",
     "deregister_serializer",
+    "get_current_placement_group",
+    "get_node_ip_address",
     "get_placement_group",
     "inspect_serializability",
+    "list_named_actors",
     "map_unordered",
     "placement_group",
     "placement_group_table",

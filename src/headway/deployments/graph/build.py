@@ -14,7 +14,6 @@ from headway.deployments.graph.execution import (
     GraphHandle,
     GraphStep,
     Placeholder,
-    substitute,
 )
 from headway.deployments.graph.nodes import (
     Application,
@@ -31,6 +30,7 @@ from headway.deployments.routing.handle import DeploymentHandle
 from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, Entrypoint, HttpStyle
 from headway.exceptions import InvalidRequest
+from headway.runtime.api.graphs import substitute
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.signatures import is_generator, methods_of
 from headway.runtime.session import current_backend

@@ -1,7 +1,7 @@
 """Runs a declared graph from the process that calls it: no deployment drives it."""
 
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
@@ -15,6 +15,7 @@ from headway.deployments.routing.handle import (
 )
 from headway.deployments.routing.table_cache import RoutingTableCache, current_table_cache
 from headway.deployments.specs import DeploymentKey
+from headway.runtime.api.graphs import GraphArguments, pick
 from headway.runtime.backend import Arguments
 from headway.runtime.options import MethodOptions
 from headway.runtime.refs import ObjectRef
@@ -39,21 +40,7 @@ class Placeholder:
         value = inputs[self.index]
         if isinstance(value, GraphArguments) and not self.path:
             raise TypeError(ONE_ARGUMENT)
-        for key in self.path:
-            if isinstance(value, GraphArguments):
-                value = value.args[key] if isinstance(key, int) else value.kwargs[key]
-            elif isinstance(key, int) or isinstance(value, Mapping):
-                value = value[key]
-            else:
-                value = getattr(value, key)
-        return value
-
-
-class GraphArguments(NamedTuple):
-    """A graph's input, unless it was called with just one positional argument."""
-
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+        return pick(value, self.path)
 
 
 class GraphStep(NamedTuple):
@@ -63,17 +50,6 @@ class GraphStep(NamedTuple):
     """The pickled arguments, with placeholders. None if they are just the sources, in order."""
     sources: tuple[int, ...]
     """The earlier steps whose results it takes, or `INPUT`."""
-
-
-def substitute(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
-    """A copy of nested lists, tuples and dicts in which each instance of `kind` is replaced."""
-    if isinstance(value, kind):
-        return replacement(value)
-    if type(value) in (list, tuple):
-        return type(value)([substitute(each, kind, replacement) for each in value])
-    if type(value) is dict:
-        return {key: substitute(each, kind, replacement) for key, each in value.items()}
-    return value
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 from headway.deployments.graph.execution import (
     GRAPH_STEP,
     ONE_ARGUMENT,
-    GraphArguments,
     Placeholder,
-    substitute,
 )
 from headway.deployments.replica.context import ThisProcess, get_replica_context
 from headway.deployments.replica.invocation import Invoker
@@ -24,6 +22,7 @@ from headway.deployments.routing.handle import ASGI_METHOD
 from headway.deployments.specs import DeploymentSpec, Metadata
 from headway.device.timeline import Timeline, read_timelines
 from headway.exceptions import HeadwayError
+from headway.runtime.api.graphs import GraphArguments, substitute
 from headway.runtime.core import local_pools
 from headway.runtime.core.signatures import is_async
 from headway.runtime.routing import MULTIPLEXED, RoutedActor, current_model_id
