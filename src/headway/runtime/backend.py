@@ -56,6 +56,8 @@ class RuntimeBackend(Protocol):
 
     address: str
     loop: Loop
+    end_own_actor: Callable[[], None] | None
+    """Set in an actor's process."""
     is_cluster: bool
     """Whether messages may cross a network."""
     is_fixed: bool
@@ -70,6 +72,9 @@ class RuntimeBackend(Protocol):
     @property
     def node(self) -> str:
         """The name of the node that this process is on."""
+
+    @property
+    def namespace(self) -> str: ...
 
     @property
     def cluster(self) -> ClusterView: ...
@@ -104,6 +109,12 @@ class RuntimeBackend(Protocol):
     ) -> Returns: ...
 
     def find_actor(self, name: str, namespace: str | None) -> ActorInfo | None: ...
+
+    def held_actor(self, id: int) -> ObjectRef | None:
+        """The ref to an actor that this process has already, if any."""
+
+    def weak_actor(self, id: int, name: str, namespace: str) -> ObjectRef:
+        """A ref that does not keep the actor alive. Only for when `held_actor` gives none."""
 
     def kill(self, actor: ObjectRef, *, no_restart: bool) -> None: ...
 

@@ -114,6 +114,12 @@ _CHECKER = OptionChecker(
     ),
     max_calls=int_rule("a whole number, or 0 for no limit", 0),
     max_concurrency=_AT_LEAST_ONE,
+    concurrency_groups=Rule(
+        lambda value: _is_dict_of(value, _AT_LEAST_ONE.accepts) and all(value),
+        'a dict of names to limits, such as {"io": 2}',
+    ),
+    concurrency_group=TEXT,
+    allow_out_of_order_execution=BOOLEAN,
     time_limit=positive_rule("a number of seconds above 0"),
     starvation_seconds=SECONDS,
     starvation_share=number_rule("a number from 0 to 0.5", high=0.5),
@@ -340,6 +346,9 @@ class ActorOptions(ResourceOptions):
     lifetime: str | None = None
     get_if_exists: bool = False
     max_concurrency: int | None = None
+    concurrency_groups: Mapping[str, int] = field(default_factory=dict)
+    allow_out_of_order_execution: bool | None = None
+    """By default, true for an actor that is async or has several threads."""
     max_restarts: int = 0
     max_task_retries: int = 0
     max_pending_calls: int = -1
@@ -366,11 +375,19 @@ class ActorOptions(ResourceOptions):
     def _threads(self) -> int | None:
         return None if self.all_cores else super()._threads()
 
+    @property
+    def concurrency(self) -> dict[str, int | None]:
+        return {"": self.max_concurrency, **self.concurrency_groups}
+
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions(SubmitOptions):
     num_returns: int | Literal["streaming", "dynamic"] = 1
     max_task_retries: int = 0
+    retry_exceptions: bool | list[type[BaseException]] = False
+    concurrency_group: str = ""
+    in_order: bool = field(default=True, repr=False)
+    """Internal: whether a call whose inputs are not ready holds back the caller's later calls."""
     prefix_hashes: PrefixHashes = field(default=(), repr=False)
     """Internal: the call's routing key, for a router that prefers the replica with its prefix."""
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, cast
 from headway.exceptions import InvalidRequest
 from headway.runtime import session
 from headway.runtime.api.configs import JobConfig, LoggingConfig
-from headway.runtime.api.remote import ActorClass, ActorHandle, RemoteFunction
+from headway.runtime.api.remote import ActorClass, ActorHandle, RemoteFunction, WeakActorHandle
 from headway.runtime.backend import RuntimeBackend, Waitable
 from headway.runtime.cluster import ClusterStatus, Usage
 from headway.runtime.options import ProgramOptions, RuntimeOptions, check_option, check_options
@@ -145,7 +145,7 @@ def put(value: object) -> ObjectRef:
 def get(object_refs: ObjectRef | Sequence[ObjectRef], *, timeout: float | None = None) -> Any:
     """The value of a ref, or a list of the values of several. Arrays come read-only.
 
-    Raises the first ref's error in order, or `GetTimeoutError` after `timeout` seconds.
+    Raises a ref's error as soon as there is one, or `GetTimeoutError` after `timeout` seconds.
     """
     if timeout is not None:
         _TIMEOUT.check("timeout", timeout)
@@ -210,7 +210,9 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
     if found is None:
         where = "this program's namespace" if namespace is None else f"the namespace {namespace!r}"
         raise InvalidRequest(f"no actor is named {name!r} in {where}", "name")
-    return ActorHandle(*found)
+    ref, interface = found
+    id = int(ref.hex(), 16)
+    return WeakActorHandle(id, name, namespace or current_backend().namespace, interface)
 
 
 def cluster_resources() -> dict[str, float]:

@@ -88,8 +88,7 @@ class ActorClass:
         if self._options.get_if_exists and not self._options.name:
             raise InvalidRequest("get_if_exists needs a name", "name")
         arguments = self._checker.check(args, kwargs)
-        methods = signatures.methods_of(self._cls).items()
-        interface = ActorInterface(self._code.name, {n: self._describe(n, m) for n, m in methods})
+        interface = ActorInterface(self._code.name, self._describe_methods())
         backend = current_backend()
         return ActorHandle(*backend.create_actor(self._code, arguments, self._options, interface))
 
@@ -117,15 +116,29 @@ class ActorClass:
             f"{self._code.name} is an actor class and cannot be a base; inherit from a plain class"
         )
 
-    def _describe(self, name: str, function: Callable[..., Any]) -> MethodSpec:
-        options = MethodOptions(
-            num_returns="streaming" if signatures.is_generator(function) else 1,
-            max_task_retries=self._options.max_task_retries,
-        ).updated(getattr(function, "_headway_options", {}))
-        takes_self = inspect.isfunction(inspect.getattr_static(self._cls, name))
-        pool = batch_function(function)
-        function = pool.function if pool else function
-        return MethodSpec(options, signatures.bare_signature(function, skip=takes_self))
+    def _describe_methods(self) -> dict[str, MethodSpec]:
+        actor = self._options
+        out_of_order = actor.allow_out_of_order_execution
+        if out_of_order is None:
+            out_of_order = signatures.is_async_class(self._cls) or (actor.max_concurrency or 1) > 1
+        defaults = MethodOptions(max_task_retries=actor.max_task_retries, in_order=not out_of_order)
+        methods = dict.fromkeys(signatures.BUILT_IN_METHODS, MethodSpec(defaults, None))
+        for name, function in signatures.methods_of(self._cls).items():
+            returns = {"num_returns": "streaming"} if signatures.is_generator(function) else {}
+            options = defaults.updated(returns).updated(getattr(function, "_headway_options", {}))
+            if options.concurrency_group not in actor.concurrency:
+                raise InvalidRequest(
+                    f"{name} is in the concurrency_group {options.concurrency_group!r}, which "
+                    f"is not among the concurrency_groups of {self._code.name}",
+                    "concurrency_group",
+                )
+            takes_self = inspect.isfunction(inspect.getattr_static(self._cls, name))
+            pool = batch_function(function)
+            signature = signatures.bare_signature(
+                pool.function if pool else function, skip=takes_self
+            )
+            methods[name] = MethodSpec(options, signature)
+        return methods
 
 
 class ActorHandle:
@@ -140,23 +153,64 @@ class ActorHandle:
         return ActorID(self._ref.hex().zfill(32))
 
     def __getattr__(self, name: str) -> "ActorMethod":
-        class_name, methods = self._interface
-        if name not in methods:
-            raise AttributeError(f"the actor class {class_name} has no method {name}")
-        found = vars(self)[name] = ActorMethod(self._ref, name, methods[name])
+        spec = self._spec(name)
+        found = vars(self)[name] = ActorMethod(self._ref, name, spec)
         return found
+
+    def __class_getitem__(cls, actor_class: object) -> type[Self]:
+        """For annotations, such as `ActorHandle[Counter]`."""
+        return cls
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ActorHandle, (self._ref, self._interface)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ActorHandle) and self._ref == other._ref
+        return isinstance(other, ActorHandle) and self._actor_id == other._actor_id
 
     def __hash__(self) -> int:
-        return hash(self._ref)
+        return hash(self._actor_id)
 
     def __repr__(self) -> str:
-        return f"Actor({self._interface.class_name}, {self._ref.hex()})"
+        return f"Actor({self._interface.class_name}, {self._actor_id.hex()})"
+
+    def _spec(self, name: str) -> MethodSpec:
+        class_name, methods = self._interface
+        if name not in methods:
+            raise AttributeError(f"the actor class {class_name} has no method {name}")
+        return methods[name]
+
+
+class WeakActorHandle(ActorHandle):
+    """What `get_actor` returns. As in Ray, it does not keep the actor alive."""
+
+    def __init__(self, id: int, name: str, namespace: str, interface: ActorInterface) -> None:
+        self._identity = id, name, namespace
+        self._interface = interface
+        self._weak_ref: ObjectRef | None = None
+        self._checkers: dict[str, CallChecker] = {}
+
+    @property
+    def _ref(self) -> ObjectRef:  # type: ignore[override]
+        """This process's counted ref if it has one, so that the actor outlasts the calls made."""
+        backend = current_backend()
+        if held := backend.held_actor(self._identity[0]):
+            return held
+        self._weak_ref = self._weak_ref or backend.weak_actor(*self._identity)
+        return self._weak_ref
+
+    @property
+    def _actor_id(self) -> ActorID:
+        return ActorID(f"{self._identity[0]:032x}")
+
+    def __getattr__(self, name: str) -> "ActorMethod":
+        """Makes the method anew each time, since it holds a ref."""
+        spec = self._spec(name)
+        found = ActorMethod(self._ref, name, spec)
+        found._checker = self._checkers.setdefault(name, found._checker)
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WeakActorHandle, (*self._identity, self._interface)
 
 
 class ActorMethod:
@@ -167,7 +221,8 @@ class ActorMethod:
         self._checker = CallChecker(name, method.signature)
 
     def remote(self, *args: Any, **kwargs: Any) -> Any:
-        """One caller's calls of one priority and tenant start in the order that they were made."""
+        """One caller's calls of one priority and tenant start in the order that they were made.
+        If the actor is async or has threads, they pass a call whose arguments are not ready."""
         arguments = self._checker.check(args, kwargs)
         if self._options.num_returns in SPECIAL_RETURNS:
             return call_special(self._actor, self._name, arguments, self._options)

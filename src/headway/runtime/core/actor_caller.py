@@ -16,7 +16,7 @@ from headway.runtime.loop import Timer
 from headway.runtime.routing import Route
 from headway.runtime.rpc import descriptors
 from headway.runtime.rpc.links import Handlers, Transport
-from headway.runtime.rpc.messages import STREAMING, pack_urgency
+from headway.runtime.rpc.messages import STREAMING, CallOptions, pack_urgency
 from headway.runtime.rpc.protocols import ACTOR_SERVER, ActorServerMessages
 from headway.runtime.rpc.serialization import (
     SerializedError,
@@ -47,6 +47,9 @@ class OutgoingCall:
     prefix_hashes: PrefixHashes
     actor: Ref | None = None
     """None until the call's route has chosen an actor."""
+    destination: Ref | None = None
+    """The actor of a call that waits for its inputs outside the channel, so later calls pass it."""
+    options: CallOptions | None = None
     offered: bool = False
     """Whether the route has been offered the call, which happens once its inputs are ready."""
     route_state: Any = None
@@ -91,6 +94,7 @@ class ActorChannel:
         self.unreachable_since: float | None = None
         """Set while this process cannot connect to the actor, which may still be alive."""
         self._held_priorities = Counter[float]()
+        self._has_groups = False
         self._donated = 0, inf  # the calls up to this id have this priority or a better one
 
     def send(self, call: OutgoingCall) -> None:
@@ -99,12 +103,16 @@ class ActorChannel:
         inputs: list[Any] = [ref.value for ref in call.inputs] if call.inputs else []
         id, urgency, report_waits = call.id, pack_urgency(call.urgency), call.delays is not None
         held = call.held_since and time.monotonic() - call.held_since
+        method, arguments, returns = call.method, call.arguments, call.returns
         self.server.call(
-            (id, call.method, call.arguments, inputs, call.returns, urgency, held, report_waits)
+            (id, method, arguments, inputs, returns, urgency, held, report_waits, call.options)
         )
 
     def hold(self, call: OutgoingCall) -> None:
         self.held[call.id] = call
+        self._has_groups |= bool(call.options and call.options.group)
+        if call.id < self._donated[0]:
+            self._donated = 0, inf
         self._held_priorities[call.urgency.priority] += 1
 
     def unhold(self, call: OutgoingCall) -> None:
@@ -114,15 +122,18 @@ class ActorChannel:
             del self._held_priorities[call.urgency.priority]
 
     def sendable(self) -> list[OutgoingCall]:
-        """A call whose inputs are not ready holds back later calls, but not better ones."""
-        ready, barrier, best = [], inf, min(self._held_priorities, default=inf)
+        """A call that is not ready holds back its group's later calls, but not better ones."""
+        ready, barriers, best = [], dict[str, float](), min(self._held_priorities, default=inf)
         for call in self.held.values():
-            if call.urgency.priority >= barrier:
+            group, priority = call.options.group if call.options else "", call.urgency.priority
+            if priority >= barriers.get(group, inf):
                 continue
             if call.is_ready:
                 ready.append(call)
-            elif (barrier := call.urgency.priority) <= best:
+            elif priority <= best and not self._has_groups:
                 break
+            else:
+                barriers[group] = priority
         return ready
 
     def donate(self, call: OutgoingCall, priority: float) -> list[Ref]:
@@ -176,7 +187,7 @@ class ActorCaller:
         self._peer_id = peer_id
         self._channels: dict[int, ActorChannel] = {}
 
-    def submit(self, call: OutgoingCall, actor: Ref | None) -> None:
+    def submit(self, call: OutgoingCall, actor: Ref | None, *, in_order: bool) -> None:
         """With no `actor`, the call goes to its route, which will `dispatch` it."""
         for ref in call.outputs:
             self.unfinished[ref.id] = call
@@ -188,7 +199,10 @@ class ActorCaller:
         for ref in call.inputs:
             if ref.value is None:
                 self._objects.when_ready(ref, partial(self._loop.soon, self._advance, call))
-        if actor:
+        if actor and not in_order and any(ref.value is None for ref in call.inputs):
+            call.destination = actor
+            self._start_timer(call)
+        elif actor:
             self.dispatch(call, actor)
         else:
             self._offer(call)
@@ -363,6 +377,9 @@ class ActorCaller:
             return
         if call.actor:
             self._flush(self._channels[call.actor.id])
+        elif call.destination:
+            if call.is_ready or _first_error(call):
+                self.dispatch(call, call.destination)
         elif not call.offered:
             self._offer(call)
 

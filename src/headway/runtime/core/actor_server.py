@@ -29,6 +29,9 @@ from headway.telemetry.stats import RequestOutcome, StatsSnapshot, StatsTable
 from headway.urgency import Urgency, has_expired
 
 _STATS_BATCH = 64
+_NO_GROUP = SerializedError.of(
+    InvalidRequest("the concurrency_group is not among the actor's concurrency_groups")
+)
 
 
 class CallerConnection:
@@ -55,6 +58,7 @@ class CallerConnection:
 class IncomingCall(QueuedCall):
     caller: CallerConnection
     id: int
+    group: "ConcurrencyGroup"
     method: str
     arguments: Value
     inputs: list[Value]
@@ -65,6 +69,8 @@ class IncomingCall(QueuedCall):
     """Before any donation. The actor's load counts the call in this class."""
     scope: TaskScope = field(default_factory=TaskScope)
     timer: Timer | None = None
+    retry: tuple[bytes, PackedCall] | None = None
+    """The pickled classes of the exceptions after which to queue the call again, and that call."""
     when_updated: Callable[[], object] | None = None
     """Set while an async actor runs the call. Called when it is cancelled or its stream is read."""
     cancelled: bool = False
@@ -76,8 +82,8 @@ class IncomingCall(QueuedCall):
 _CallHandler = Callable[[IncomingCall], None]
 
 
-class ActorServer:
-    """Receives an actor's calls, queues them in its mailbox, and sends their replies.
+class ConcurrencyGroup:
+    """The calls that wait for one set of threads, or one event loop.
 
     Sizing a batch runs user code, which must not hold the loop's lock. So the message handlers only
     append to `events`, and the thread that takes the next call first applies those to the mailbox.
@@ -86,7 +92,43 @@ class ActorServer:
     def __init__(self, client: CoreClient, pools: Mapping[str, BatchFunction]) -> None:
         self.when_event: Callable[[], None] = client.loop.notify
         self.events = deque[tuple[_CallHandler, IncomingCall]]()
+        limits = {name: pool.limits for name, pool in pools.items()}
+        self.mailbox = Mailbox[IncomingCall](limits, Starvation(*client.starvation))
+        self._lock = threading.Lock()
+
+    @property
+    def seconds_until_due(self) -> float | None:
+        """Until a batch that is waiting for more items should run anyway."""
+        due = self.mailbox.next_due
+        return None if due == inf else max(0, due - time.monotonic())
+
+    def defer(self, event: _CallHandler, call: IncomingCall) -> None:
+        self.events.append((event, call))
+        self.when_event()
+
+    def take(self, slots: Slots | None, batches: bool) -> list[IncomingCall]:
+        with self._lock:
+            while self.events:
+                event, call = self.events.popleft()
+                event(call)
+            return self.mailbox.take(time.monotonic(), slots, batches=batches)
+
+    def finish(self, taken: list[IncomingCall], started: float) -> None:
+        now = time.monotonic()
+        with self._lock:
+            self.mailbox.finish(taken, now - started, now)
+
+
+class ActorServer:
+    """Receives an actor's calls, queues them in their groups, and sends their replies."""
+
+    def __init__(
+        self, client: CoreClient, pools: Mapping[str, BatchFunction], groups: Iterable[str]
+    ) -> None:
         self.pools = pools
+        self.groups = {name: ConcurrencyGroup(client, pools) for name in groups}
+        self.death: SerializedError | None = None
+        """Set once the actor has ended itself. It is then the reply to every call."""
         self._client = client
         self._loop = client.loop
         self._unstarted: dict[int, IncomingCall] = {}  # whoever pops a call from here answers it
@@ -94,15 +136,6 @@ class ActorServer:
         client.running_calls = self._started
         self._load: LoadReporter | None = None  # only a `RoutedActor` has one, and keeps stats
         self._stats = CallStats()
-        self._mailbox_lock = threading.Lock()
-        limits = {name: pool.limits for name, pool in pools.items()}
-        self._mailbox = Mailbox[IncomingCall](limits, Starvation(*client.starvation))
-
-    @property
-    def seconds_until_due(self) -> float | None:
-        """Until a batch that is waiting for more items should run anyway."""
-        due = self._mailbox.next_due
-        return None if due == inf else max(0, due - time.monotonic())
 
     @property
     def has_unstarted(self) -> bool:
@@ -120,15 +153,20 @@ class ActorServer:
             connected = partial(CallerConnection, self)
             self._load = self._client.transport.listen(connected, is_routed=is_routed)
 
+    def close(self, death: SerializedError) -> None:
+        """Fails the unanswered calls, and all that come later."""
+        with self._loop:
+            for call in list(self._started.values()):
+                self._stop(call, death)
+            for call in list(self._unstarted.values()):
+                self._drop(call, death)
+            self.death = death
+
     def take(
-        self, slots: Slots | None = None, *, batches: bool = True
+        self, group: ConcurrencyGroup, slots: Slots | None = None, *, batches: bool = True
     ) -> tuple[list[IncomingCall], list[IncomingCall]]:
-        """The next call or batch, to pass to `finish`, and those of its calls that must run."""
-        with self._mailbox_lock:
-            while self.events:
-                event, call = self.events.popleft()
-                event(call)
-            taken = self._mailbox.take(now := time.monotonic(), slots, batches=batches)
+        """The next call or batch, for `group.finish`, and those of its calls that must run."""
+        taken, now = group.take(slots, batches), time.monotonic()
         live = []
         for call in taken:
             self._started[call.id] = call
@@ -142,11 +180,6 @@ class ActorServer:
                 live.append(call)
         return taken, live
 
-    def finish(self, taken: list[IncomingCall], started: float) -> None:
-        now = time.monotonic()
-        with self._mailbox_lock:
-            self._mailbox.finish(taken, now - started, now)
-
     def answer(self, call: IncomingCall, result: object) -> None:
         try:
             results = split_results(result, call.returns)
@@ -158,6 +191,12 @@ class ActorServer:
     def fail(self, call: IncomingCall, error: BaseException) -> None:
         if call.cancelled:
             self._stop(call, CANCELLED)
+        elif call.retry and isinstance(error, pickle.loads(call.retry[0])):
+            with self._loop:
+                if self._started.pop(call.id, None) is None:  # `close` has answered it
+                    return
+                self._loop.cancel(call.timer)
+                self.on_call(call.caller, call.retry[1])
         else:
             self.reply(call, pack_error(call.method, error, call.returns), _outcome_of(error))
 
@@ -167,6 +206,8 @@ class ActorServer:
     def reply(self, call: IncomingCall, results: list[Value], outcome: RequestOutcome) -> None:
         client, waits = self._client, _waited(call) if call.scope.delays else None
         with self._loop:
+            if self.death:
+                return
             self._started.pop(call.id, None)
             if call.timer:
                 self._loop.cancel(call.timer)
@@ -199,9 +240,13 @@ class ActorServer:
             call.caller.stub.stream_item(call.id, index, None, value, waits)
 
     def on_call(self, caller: CallerConnection, packed: PackedCall) -> None:
-        id, method, arguments, inputs, returns, packed_urgency, held_seconds, report_waits = packed
+        id, method, arguments, inputs, returns, packed_urgency, held, report_waits, options = packed
         if method == RUNNING_CALLS:
             caller.stub.reply(id, [pickle.dumps(list(self._started))], False, None)
+            return
+        group = self.groups.get(options.group if options else "")
+        if group is None or self.death:
+            caller.stub.reply(id, [self.death or _NO_GROUP] * (returns or 1), False, None)
             return
         urgency = unpack_urgency(packed_urgency)
         call = self._unstarted[id] = IncomingCall(
@@ -209,6 +254,7 @@ class ActorServer:
             urgency=urgency,
             pool=method if method in self.pools else None,
             id=id,
+            group=group,
             method=method,
             arguments=arguments,
             inputs=inputs,
@@ -217,6 +263,9 @@ class ActorServer:
             via_coordinator=bool(refs_in(arguments) or (inputs and any(map(refs_in, inputs)))),
             arrival_priority=urgency.priority,
         )
+        if options and options.retry_on and options.retries:
+            again = options._replace(retries=options.retries - 1)
+            call.retry = options.retry_on, (*packed[:-1], again)
         if method.startswith(DUPLEX):
             call.method = method.removeprefix(DUPLEX)
             call.scope.post = partial(self._post, caller, id)
@@ -224,10 +273,10 @@ class ActorServer:
             call.timer = self._loop.at(urgency.deadline, partial(self._drop, call, EXPIRED))
         if self._load:
             self._load.count(urgency.priority, +1)
-            call.scope.asked_at = time.monotonic() - (held_seconds or 0)
+            call.scope.asked_at = time.monotonic() - (held or 0)
             if report_waits:
                 call.scope.delays = Delays(is_wanted=True)
-        self._defer(self._admit, call)
+        call.group.defer(self._admit, call)
 
     def on_cancel(self, id: int, recursive: bool) -> None:
         """A running batch goes on, with all that it submitted, because its other items need it."""
@@ -259,10 +308,10 @@ class ActorServer:
                 self._client.waits.donate_to_running(running.scope, priority)
 
         def donate(call: IncomingCall) -> None:
-            self._mailbox.donate(call, priority, time.monotonic(), earlier=earlier)
+            call.group.mailbox.donate(call, priority, time.monotonic(), earlier=earlier)
 
         if id and (call := self._unstarted.get(id)):
-            self._defer(donate, call)
+            call.group.defer(donate, call)
 
     def caller_lost(self, caller: CallerConnection) -> None:
         """Cancels the caller's streams, which nobody can read now. A `RoutedActor`'s calls matter
@@ -275,10 +324,6 @@ class ActorServer:
         with self._loop:
             caller.stub.post(id, payload)
 
-    def _defer(self, event: _CallHandler, call: IncomingCall) -> None:
-        self.events.append((event, call))
-        self.when_event()
-
     def _stop(self, call: IncomingCall, error: SerializedError) -> None:
         outcome: RequestOutcome = "expired" if error is EXPIRED else "cancelled"
         self.reply(call, [error] * (call.returns or 1), outcome)
@@ -288,7 +333,7 @@ class ActorServer:
         if self._unstarted.pop(call.id, None) is None:
             return False
         self._stop(call, error)
-        self._defer(self._mailbox.discard, call)
+        call.group.defer(call.group.mailbox.discard, call)
         return True
 
     def _admit(self, call: IncomingCall) -> None:
@@ -300,7 +345,7 @@ class ActorServer:
                 if self._unstarted.pop(call.id, None):
                     self.fail(call, error)
                 return
-        self._mailbox.add(call, time.monotonic())
+        call.group.mailbox.add(call, time.monotonic())
 
 
 class CallStats:

@@ -4,13 +4,14 @@ import asyncio
 import inspect
 import threading
 import time
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import aclosing
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import uvloop
 
-from headway.runtime.core.actor_host import ActorHost
+from headway.runtime.core.actor_host import ActorHost, HostedActor
 from headway.runtime.core.actor_server import IncomingCall
 from headway.runtime.routing import STREAM_WINDOW
 from headway.runtime.rpc.serialization import Value
@@ -24,10 +25,12 @@ STANDBY_SECONDS = 0.05
 class AsyncActorHost(ActorHost):
     """Batches run one at a time, or the order that an actor's pools share would mean nothing."""
 
-    def run(self, construct: Any, concurrency: int | None) -> NoReturn:
+    def __init__(self, actor: HostedActor, group: str, limit: int | None) -> None:
+        super().__init__(actor, group, limit)
         self._event_loop = uvloop.new_event_loop()
-        self._thread = threading.get_ident()
-        self._slots = Slots(concurrency or DEFAULT_CONCURRENCY)
+        self._thread: int | None = None
+        self._ends_actor = False
+        self._slots = Slots(limit or DEFAULT_CONCURRENCY)
         self._running: dict[asyncio.Task[None], asyncio.Future[None] | None] = {}
         """Each running call or batch, with the future that it awaits while its reader is behind."""
         self._batch: asyncio.Task[None] | None = None
@@ -36,16 +39,28 @@ class AsyncActorHost(ActorHost):
         self._woken = False
         self._last_priority = 0.0
         self._outbox: list[tuple[IncomingCall, int, Value]] = []
-        self._server.when_event = self._wake
+        self._group.when_event = self._wake
         self._loop.standby_seconds = STANDBY_SECONDS
-        asyncio.set_event_loop(self._event_loop)
-        self._event_loop.run_until_complete(self._serve_async(construct))
-        raise AssertionError("an actor's event loop ended")
 
-    async def _serve_async(self, construct: Any) -> None:
-        self._open(construct())  # on the event loop, so the constructor can start tasks
-        if self._is_routed:
-            self._slots = self._instance.slots
+    def run(self, open_actor: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
+        self._thread = threading.get_ident()
+        asyncio.set_event_loop(self._event_loop)
+        serving = self._event_loop.create_task(self._serve_async(open_actor))
+        while True:
+            try:
+                self._event_loop.run_until_complete(serving)
+            except SystemExit as request:  # from a task that the actor's code has started
+                if serving.done():
+                    raise
+                self._actor.exit(request)
+
+    async def _serve_async(self, open_actor: Callable[[], Awaitable[None]] | None) -> None:
+        if open_actor:
+            await open_actor()  # on the event loop, so the constructor can start tasks
+            self._ends_actor = True
+            self._wake()
+        if self._actor.is_routed:
+            self._slots = self._actor.instance.slots
         await asyncio.Event().wait()
 
     def _wake(self) -> None:
@@ -62,11 +77,11 @@ class AsyncActorHost(ActorHost):
     def _start_next(self) -> None:
         """Starts one call or batch in each round of the event loop, so better work can overtake."""
         self._woken = False
-        if self._dismissed:
-            self._exit()
+        if self._actor.is_ending and self._ends_actor:
+            self._actor.end()
         self._loop.attach_asyncio(self._event_loop)
         server = self._server
-        taken, calls = server.take(self._slots, batches=self._batch is None)
+        taken, calls = server.take(self._group, self._slots, batches=self._batch is None)
         if calls:
             if (priority := taken[0].urgency.priority) != self._last_priority:
                 self._last_priority = priority
@@ -77,10 +92,10 @@ class AsyncActorHost(ActorHost):
             if taken[0].pool:
                 self._batch = task
         elif taken:
-            server.finish(taken, time.monotonic())
+            self._group.finish(taken, time.monotonic())
         if taken and server.has_unstarted:
             self._wake()
-        elif server.pools and (seconds := server.seconds_until_due) is not None:
+        elif server.pools and (seconds := self._group.seconds_until_due) is not None:
             if self._timer:
                 self._timer.cancel()
             self._timer = self._event_loop.call_later(max(seconds, 0.001), self._wake)
@@ -98,10 +113,14 @@ class AsyncActorHost(ActorHost):
         if task is self._batch:
             self._batch = None
         priority = taken[0].urgency.priority
-        if self._is_routed and self._server.has_unstarted and not self._slots.has_room(priority):
+        if (
+            self._actor.is_routed
+            and self._server.has_unstarted
+            and not self._slots.has_room(priority)
+        ):
             self._reserve_slot(class_index(priority))
         self._slots.change(priority, -1)
-        self._server.finish(taken, started)
+        self._group.finish(taken, started)
         if self._server.has_unstarted:
             self._wake()
 
@@ -117,7 +136,9 @@ class AsyncActorHost(ActorHost):
             if self._reservation:
                 self._reservation.cancel()
             self._slots.reserved_for = index
-            self._reservation = self._event_loop.call_later(self._client.refill_seconds, give_up)
+            self._reservation = self._event_loop.call_later(
+                self._actor.client.refill_seconds, give_up
+            )
 
     def _call_updated(self, call: IncomingCall, task: asyncio.Task[None]) -> None:
         if call.cancelled:
@@ -143,7 +164,7 @@ class AsyncActorHost(ActorHost):
             self._event_loop.call_soon(self._send_items)
         self._outbox.append((call, index, self._server.pack_item(item)))
         await asyncio.sleep(0)
-        while self._is_routed and index >= call.items_read + STREAM_WINDOW:
+        while self._actor.is_routed and index >= call.items_read + STREAM_WINDOW:
             task = asyncio.current_task()
             assert task
             reader = self._running[task] = self._event_loop.create_future()

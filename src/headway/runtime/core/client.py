@@ -24,7 +24,7 @@ from headway.runtime.options import MethodOptions, TaskOptions
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import Route
 from headway.runtime.rpc.links import MessageLink, Transport
-from headway.runtime.rpc.messages import STREAMING, TaskSpec
+from headway.runtime.rpc.messages import STREAMING, CallOptions, TaskSpec
 from headway.runtime.rpc.protocols import ACTOR_CALLER, COORDINATOR
 from headway.runtime.rpc.serialization import SerializedError, unpack
 from headway.runtime.scope import PendingIds, TaskScope, current_scope
@@ -84,6 +84,7 @@ class CoreClient:
         """Whether output has gone to the coordinator that the next reply must not overtake."""
         self.when_dismissed: Callable[[], None] | None = None
         """Makes the actor that this process hosts exit. Call it with the loop's lock held."""
+        self.end_own_actor: Callable[[], None] | None = None
         self.running_calls: Mapping[int, Any] = {}
         """In an actor: the `IncomingCall`s that it is running, by id."""
         self._lost_because: str | None = None  # why the coordinator is gone
@@ -97,19 +98,20 @@ class CoreClient:
 
     def get(self, refs: Sequence[ObjectRef], timeout: float | None) -> list[Any]:
         wanted = list(map(self.objects.local_ref, refs))
-        position = 0
+        position, failures_seen, failed = 0, -1, None
 
-        def can_return() -> bool:  # with every value, or with the first error in order
-            nonlocal position
-            while position < len(wanted) and (value := wanted[position].value) is not None:
-                if type(value) is SerializedError:
-                    return True
+        def can_return() -> bool:  # with every value, or with the first error
+            nonlocal position, failures_seen, failed
+            while position < len(wanted) and wanted[position].value is not None:
                 position += 1
-            return position == len(wanted)
+            if position < len(wanted) > 1 and failures_seen != self.objects.failures:
+                failures_seen = self.objects.failures
+                failed = next((ref for ref in wanted if type(ref.value) is SerializedError), None)
+            return position == len(wanted) or failed is not None
 
         if not (can_return() or self.waits.block(wanted, can_return, timeout)):
             raise GetTimeoutError(f"the values were not ready within {timeout} s")
-        return [unpack(ref.value) for ref in wanted]  # type: ignore[arg-type]
+        return [unpack(ref.value) for ref in ([failed] if failed else wanted)]  # type: ignore[arg-type]
 
     def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
         wanted = [r if isinstance(r, RefStream) else self.objects.local_ref(r) for r in refs]
@@ -170,13 +172,21 @@ class CoreClient:
             call = OutgoingCall(
                 id, method, packed, inputs, returns, outputs, urgency, retries, route, hashes
             )
+            if options.concurrency_group or options.retry_exceptions:
+                retry_on = None if returns == STREAMING else _retry_on(options.retry_exceptions)
+                call.options = CallOptions(options.concurrency_group, retry_on, retries)
             if route and (scope := current_scope.get()) and scope.delays and scope.delays.is_wanted:
                 call.delays = scope.delays
-            self.calls.submit(call, actor)
+            self.calls.submit(call, actor, in_order=options.in_order)
             return result
 
-    def exit(self) -> NoReturn:
-        """Ends a worker's process, once its output and its actor calls are out."""
+    def held_actor(self, id: int) -> ObjectRef | None:
+        with self.loop:
+            return self.objects.find(id)
+
+    def exit(self, *, for_good: bool = False) -> NoReturn:
+        """Ends a worker's process, once its output and its actor calls are out. `for_good` leaves
+        that to the coordinator, which would otherwise take it for a crash."""
         tracing.flush()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -184,6 +194,10 @@ class CoreClient:
         self.loop.wait(
             lambda: self.link.is_drained() and all(c.urgency.priority == CONTROL for c in calls)
         )
+        if for_good:
+            with self.loop:
+                self.coordinator.actor_exited()
+            self.loop.wait(lambda: False)
         os._exit(0)
 
     def abandon(self) -> None:
@@ -228,14 +242,12 @@ class CoreClient:
     def _task_spec(self, code: RemoteCode, options: TaskOptions) -> TaskSpec:
         if known := self._specs.get(id(options)):
             return known[1]
-        retry_on = options.retry_exceptions
-        classes = (Exception,) if retry_on is True else tuple(retry_on or ())
         spec = TaskSpec(
             name=options.name or code.name,
             demand=options.demand,
             returns=_return_count(options.num_returns),
             max_retries=options.max_retries,
-            retry_on=cloudpickle.dumps(classes) if classes else None,
+            retry_on=_retry_on(options.retry_exceptions),
             max_calls=int(options.num_gpus > 0) if options.max_calls is None else options.max_calls,
             time_limit=options.time_limit,
         )
@@ -247,6 +259,11 @@ class CoreClient:
     def _require_coordinator(self) -> None:
         if self._lost_because:
             raise RaySystemError(self._lost_because)
+
+
+def _retry_on(option: bool | list[type[BaseException]]) -> bytes | None:
+    classes = (Exception,) if option is True else tuple(option or ())
+    return cloudpickle.dumps(classes) if classes else None
 
 
 def _return_count(num_returns: int | str) -> int:

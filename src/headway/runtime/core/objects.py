@@ -133,6 +133,8 @@ class ObjectTable:
         self.store = store
         self.settled = 0
         """Counts the values that have arrived."""
+        self.failures = 0
+        """Counts those that are errors."""
         self.loop = loop
         self.coordinator = coordinator
         self._refs: dict[int, _WeakRef] = {}  # the shared ones
@@ -208,7 +210,9 @@ class ObjectTable:
         if ref.value is None:
             ref.value = value
             self.settled += 1
-            if type(value) is SerializedObject and ref.shared:
+            if type(value) is SerializedError:
+                self.failures += 1
+            elif type(value) is SerializedObject and ref.shared:
                 self._track(ref, self._release_soon)
             self.loop.notify()
             if ref.callbacks:

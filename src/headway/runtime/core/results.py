@@ -34,6 +34,7 @@ GROUP_REMOVED = SerializedError.of(
 ACTOR_GONE = SerializedError.of(
     ActorDiedError("the actor ended with its last handle, or with its runtime")
 )
+EXITED = "it called exit_actor or sys.exit(0)"
 
 
 def actor_died(name: str, cause: str) -> SerializedError:

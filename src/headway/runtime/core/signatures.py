@@ -1,6 +1,7 @@
 """Inspects the functions and classes that users make remote."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from inspect import Parameter, Signature
@@ -60,6 +61,18 @@ class CallChecker:
             if len(self._passed) < 64:
                 self._passed.add(shape)
         return args, kwargs
+
+
+def is_async_class(cls: Any) -> bool:
+    return is_async(cls.__init__) or any(map(is_async, methods_of(cls).values()))
+
+
+BUILT_IN_METHODS: dict[str, Callable[..., Any]] = {
+    "__ray_ready__": lambda self: True,
+    "__ray_call__": lambda self, function, /, *args, **kwargs: function(self, *args, **kwargs),
+    "__ray_terminate__": lambda self: sys.exit(0),
+}
+"""What every actor has, as in Ray."""
 
 
 def methods_of(cls: type) -> dict[str, Callable[..., Any]]:

@@ -59,7 +59,8 @@ class WaitManager:
     def _begin(self, pending: list[Ref], task: TaskScope | None) -> None:
         if task:
             self._blocked[task] = self._blocked.get(task, 0) + 1
-            self._coordinator.task_blocked([ref.id for ref in pending if ref.shared])
+            shared = [ref.id for ref in pending if ref.shared]
+            self._coordinator.task_blocked(shared, len(shared) < len(pending))
         self._objects.fetch(pending)
         urgency = current_urgency()
         priority = urgency.priority if urgency.is_set else inf

@@ -10,7 +10,7 @@ from functools import partial
 from headway.exceptions import ActorDiedError
 from headway.runtime.assignment import unpack_assignment
 from headway.runtime.backend import ActorInterface
-from headway.runtime.core.results import ACTOR_GONE, actor_died
+from headway.runtime.core.results import ACTOR_GONE, EXITED, actor_died
 from headway.runtime.core.task_states import MAX_ENDED
 from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
 from headway.runtime.embedded.object_directory import Peer
@@ -96,7 +96,7 @@ class ActorManager:
             self._dispatcher.fail(task, SerializedError.of(ActorDiedError()))  # frees its arguments
             self._directory.remove_refs(peer, [id])
             return existing
-        task.retries, task.max_concurrency = spec.max_restarts, spec.max_concurrency
+        task.retries, task.concurrency = spec.max_restarts, spec.concurrency
         self.by_id[id] = ActorRecord(spec, task)
         if spec.name:
             self._named[spec.name] = id
@@ -140,6 +140,10 @@ class ActorManager:
 
     def on_actor_init_failed(self, worker: Peer, error: SerializedError) -> None:
         self._dispatcher.stop(self._dispatcher.running[worker], error)
+
+    def on_actor_exited(self, worker: Peer) -> None:
+        if actor := self._hosted_by(worker):
+            self.end(actor, EXITED)
 
     def on_own_actor(self, worker: Peer) -> tuple[ActorSpec, int] | None:
         actor = self._hosted_by(worker)

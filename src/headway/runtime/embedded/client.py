@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,7 @@ class EmbeddedClient(CoreClient):
         packed, inputs = self.objects.pack_arguments(args, code.name)
         name = (options.namespace or self.namespace, options.name) if options.name else None
         detached, urgency = options.lifetime == "detached", options.urgency()
-        spec = ActorSpec(interface, name, detached, options.max_restarts, options.max_concurrency)
+        spec = ActorSpec(interface, name, detached, options.max_restarts, options.concurrency)
         with self.loop:
             actor_id, input_ids = self.objects.new_id(), self._share_inputs(cls, inputs, urgency)
             config_id = self._config_id
@@ -125,6 +126,9 @@ class EmbeddedClient(CoreClient):
     def find_actor(self, name: str, namespace: str | None) -> ActorInfo | None:
         found = self.requests.find_actor((namespace or self.namespace, name))
         return self._borrow_actor(*found) if found else None
+
+    def weak_actor(self, id: int, name: str, namespace: str) -> ObjectRef:
+        return Ref(self.objects, id, inf, shared=True)  # not in the table, so nobody counts it
 
     def kill(self, actor: ObjectRef, *, no_restart: bool) -> None:
         actor_id = self.objects.local_ref(actor).id

@@ -264,6 +264,7 @@ class _PeerHandlers:
         self.locate_actor = bind(coordinator.actors.on_locate_actor, peer)
         self.actor_listening = bind(coordinator.actors.on_actor_listening, peer)
         self.actor_init_failed = bind(coordinator.actors.on_actor_init_failed, peer)
+        self.actor_exited = bind(coordinator.actors.on_actor_exited, peer)
         self.kill_actor = bind(coordinator.actors.on_kill_actor, peer)
         self.forward_reply = coordinator.on_forward_reply
         self.forward_item = coordinator.on_forward_item

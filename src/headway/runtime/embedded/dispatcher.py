@@ -19,6 +19,7 @@ from headway.runtime.loop import Loop, Timer
 from headway.runtime.placement import matches_labels, no_such_node
 from headway.runtime.rpc.descriptors import PATIENCE_SECONDS, RETRY_SECONDS
 from headway.runtime.rpc.messages import (
+    ActorConcurrency,
     ActorInit,
     PackedTask,
     TaskSpec,
@@ -65,7 +66,7 @@ class TaskRecord(Task):
     """Whether the actor calls that it has made are cancelled with it."""
     children: dict["TaskRecord", None] | None = None
     parent: "TaskRecord | None" = None
-    max_concurrency: int | None = None  # of the actor that the task creates
+    concurrency: ActorConcurrency | None = None  # of the actor that the task creates
 
     def pack(self, directory: ObjectDirectory) -> PackedTask:
         spec, entries = self.spec, directory.entries
@@ -224,8 +225,9 @@ class TaskDispatcher:
         else:
             free(value)
 
-    def on_task_blocked(self, peer: Peer, awaited: list[int]) -> None:
-        if (task := self.running.get(peer)) and task.worker:
+    def on_task_blocked(self, peer: Peer, awaited: list[int], awaits_calls: bool) -> None:
+        must_wait = awaits_calls or not all(map(self.directory.has_value, awaited))
+        if must_wait and (task := self.running.get(peer)) and task.worker:
             self._prefetcher.recall(task.worker)
             self.scheduler.block(task, awaited)
             self.start_soon()
@@ -302,7 +304,7 @@ class TaskDispatcher:
         self.loop.cancel(task.timer)
         if task.is_actor:
             id, name, arguments, inputs, urgency, *_ = task.pack(self.directory)
-            init = ActorInit(name, arguments, urgency, task.max_concurrency)
+            init = ActorInit(name, arguments, urgency, task.concurrency or {})
             values = cast(list[Value], inputs)  # none is missing by now
             worker.executor.host_actor(id, init, values, task.assignment)
         else:

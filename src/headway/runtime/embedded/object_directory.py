@@ -71,6 +71,9 @@ class ObjectDirectory:
         entry.readers, entry.owner = (), None
         self._when_settled(id, value)
 
+    def has_value(self, id: int) -> bool:
+        return id in self.entries and self.entries[id].value is not None
+
     def pin(self, ids: Iterable[int]) -> None:
         """Adds a reference that belongs to no peer."""
         for id in ids:

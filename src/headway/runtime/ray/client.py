@@ -105,6 +105,10 @@ class RayClient(BaseRayClient):
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
+    @property
+    def namespace(self) -> str:
+        return self._namespace
+
     @cached_property
     def scratch(self) -> Path:
         name = hashlib.sha256(ray.get_runtime_context().gcs_address.encode()).hexdigest()[:8]
@@ -181,7 +185,7 @@ class RayClient(BaseRayClient):
             **internals.class_label(code.name),
         }
         urgency = pack_urgency(options.urgency())
-        init = ActorInit(code.name, packed, urgency, options.max_concurrency)
+        init = ActorInit(code.name, packed, urgency, options.concurrency)
         refs, pickled = self.objects.pack([cls, *inputs], "the refs"), pickle.dumps(interface)
         request = ActorRequest(setup, init, refs, options.assignment, pickled)
         try:
@@ -207,6 +211,12 @@ class RayClient(BaseRayClient):
                 return _ref_to(handle), pickle.loads(pickled)
             time.sleep(0.02)
         raise InvalidRequest(f"the actor {name!r} was not started by Headway", "name")
+
+    def weak_actor(self, id: int, name: str, namespace: str) -> ObjectRef:
+        found = self.find_actor(name, namespace)  # Ray's handles from a name are weak
+        return (
+            found[0] if found and int(found[0].hex(), 16) == id else deserialize_ref(id, ACTOR_GONE)
+        )
 
     def kill(self, actor: ObjectRef, *, no_restart: bool) -> None:
         self._kill(self.objects.local_ref(actor), "it was killed", no_restart=no_restart)
@@ -369,6 +379,10 @@ class RayCoordinator:
         self._client.actor_started.set_result(error)
         exit_at = time.monotonic() + _FAILED_ACTOR_SECONDS
         self._client.loop.at(exit_at, lambda: ray.kill(ray.get_runtime_context().current_actor))
+
+    def actor_exited(self) -> None:
+        """Ray's own way out delivers the replies that are under way."""
+        ray.get_runtime_context().current_actor.__ray_terminate__.remote()
 
     def _ignore(self, *_: object) -> None:
         """Ray counts references and frees a blocked task's CPUs by itself. Refs need no

@@ -109,12 +109,16 @@ class TaskSpec(NamedTuple):
     time_limit: float | None = None
 
 
+ActorConcurrency = dict[str, int | None]
+"""The limit of each concurrency group. The default group is named "", and may have no limit set."""
+
+
 class ActorSpec(NamedTuple):
     interface: ActorInterface
     name: tuple[str, str] | None  # after its namespace
     detached: bool
     max_restarts: int
-    max_concurrency: int | None
+    concurrency: ActorConcurrency
 
 
 class ActorInit(NamedTuple):
@@ -123,12 +127,23 @@ class ActorInit(NamedTuple):
     class_name: str
     arguments: Value
     urgency: PackedUrgency
-    max_concurrency: int | None
+    concurrency: ActorConcurrency
 
 
-PackedCall = tuple[int, str, Value, list[Value], int, PackedUrgency, float | None, bool]
+class CallOptions(NamedTuple):
+    """What few calls have."""
+
+    group: str
+    retry_on: bytes | None
+    retries: int
+
+
+PackedCall = tuple[
+    int, str, Value, list[Value], int, PackedUrgency, float | None, bool, CallOptions | None
+]
 """A call as its actor gets it: its id, method and arguments, the values of the refs among those,
-its number of returns, its urgency, its seconds in a router's queue, and whether to report waits."""
+its number of returns, its urgency, its seconds in a router's queue, whether to report waits, and
+its options."""
 
 
 def priority_of(call: PackedCall) -> float:

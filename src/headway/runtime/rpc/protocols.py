@@ -47,8 +47,9 @@ class CoordinatorMessages(Protocol):
     def confirm_refs(self, call_id: int, /) -> None:
         """Asks for `refs_confirmed`, once the exports for an actor call have been handled."""
 
-    def task_blocked(self, awaited: list[int], /) -> None:
-        """The sender's task waits for these objects, so other tasks may use its CPUs."""
+    def task_blocked(self, awaited: list[int], awaits_calls: bool, /) -> None:
+        """The sender's task waits for these objects, and maybe for the replies to its own calls.
+        Other tasks may use its CPUs, unless it only has to fetch values that exist."""
 
     def task_unblocked(self) -> None: ...
 
@@ -65,6 +66,9 @@ class CoordinatorMessages(Protocol):
         """The sender's actor has been constructed, and takes calls at `address`."""
 
     def actor_init_failed(self, error: SerializedError, /) -> None: ...
+
+    def actor_exited(self) -> None:
+        """The sender's actor has ended on purpose, so its process must end with no restart."""
 
     def forward_reply(
         self, caller_id: int, call_id: int, results: list[Value], waited: Waited | None, /
