@@ -9,7 +9,7 @@ KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 
 .PHONY: serve test test-clients test-programs test-plain-ray test-arm test-neoverse-n1 test-cortex-a53 \
 	lint sanitize soak bench bench-tasks bench-encoders bench-fan-out \
-	bench-stages bench-accuracy bench-scaling bench-agents bench-schemas \
+	bench-stress bench-stages bench-accuracy bench-scaling bench-agents bench-schemas \
 	bench-jobs bench-upstream bench-watching clean
 
 serve: $(VENV)/installed
@@ -74,6 +74,9 @@ bench: $(VENV)/development $(VENV)/installed
 
 bench-tasks: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.tasks $(ARGS)
+
+bench-stress: $(VENV)/development $(VENV)/installed
+	$(BIN)/python -m benchmarks.stress $(ARGS)
 
 bench-encoders: $(VENV)/development $(VENV)/installed
 	$(BIN)/python -m benchmarks.encoders $(ARGS)
