@@ -8,10 +8,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-import headway
 from headway import exceptions, serve
 from tests.deployments.conftest import replicas
-from tests.runtime.conftest import embedded_only, eventually
+from tests.runtime.conftest import embedded_only, eventually, free_resources
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -222,7 +221,7 @@ def test_replicas_hold_the_resources_that_they_ask_for():
     options = {"num_cpus": 0.5, "num_gpus": 1, "runtime_env": {"env_vars": {"COLOUR": "teal"}}}
     colour = serve.deployment(lambda: os.environ["COLOUR"], ray_actor_options=options)
     assert serve.run(colour.bind()).remote().result() == "teal"
-    assert headway.available_resources() == {"CPU": 1.5, "GPU": 1, "disk": 1}
+    assert free_resources() == {"CPU": 1.5, "GPU": 1, "disk": 1}
     with pytest.raises(exceptions.DeploymentFailedError, match="need 3 GPU, and there is 2"):
         serve.run(colour.options(num_replicas=2).bind(), name="more")
 

@@ -9,15 +9,17 @@ from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
+from headway.cli.targets import Target, is_argument, parse_targets
 from headway.exceptions import InvalidRequest
 from headway.protocols.routes import LANGUAGE
 from headway.scheduling.tokens.limits import SchedulerPolicy
 from headway.validation.values import renamed_fields
 
 if TYPE_CHECKING:
+    from headway.cli.config import ServeConfig
     from headway.deployments.specs import RoutingTable
 
 DEFAULT_HOST = "127.0.0.1"
@@ -43,7 +45,8 @@ class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         values, _, given = self.make_parser(ctx).parse_args(list(args))
         targets = values.get("targets")
-        has_several = isinstance(targets, list | tuple) and len(targets) > 1
+        words = targets if isinstance(targets, list | tuple) else []
+        has_several = sum(not is_argument(word) for word in words) > 1
         for flag, times in Counter(given).items():
             if times == 1 or flag.multiple or flag.name in ("port", "trust_remote_code"):
                 continue
@@ -59,9 +62,14 @@ class ServeCommand(TyperCommand):
 
 
 def serve(
+    context: Context,
     targets: Annotated[
         list[str] | None,
-        Argument(help="Hugging Face names, folders, GGUF files, module:app.", metavar="TARGET..."),
+        Argument(
+            help="Hugging Face names, folders, GGUF files, module:app, module:builder "
+            "KEY=VALUE, or a Ray Serve config.yaml.",
+            metavar="TARGET...",
+        ),
     ] = None,
     host: Annotated[
         str, Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
@@ -171,7 +179,22 @@ def serve(
     from headway.server.transport.listener import Listener
     from headway.telemetry import logs, tracing
 
-    logs.configure(log_format.value, logging.getLevelNamesMapping()[log_level.upper()])
+    named, config_path = parse_targets(targets or [])
+    config, timeout = None, None
+    basics: dict[str, Any] = {
+        "host": host,
+        "port": port,
+        "log_format": log_format,
+        "log_level": log_level,
+    }
+    if config_path:
+        from headway.cli.config import ServeConfig
+
+        config = ServeConfig(config_path)
+        basics |= {k: v for k, v in _flags_in(config).items() if not _is_typed(context, k)}
+        timeout = config.http_options.request_timeout_s
+    level = logging.getLevelNamesMapping()[basics["log_level"].upper()]
+    logs.configure(basics["log_format"].lower(), level)
     if otlp_traces_endpoint is not None:
         with _as_flags("otlp_traces_endpoint"):
             tracing.start(tracing.parse_collector(otlp_traces_endpoint))
@@ -201,7 +224,7 @@ def serve(
         "stages": stages,
         "stage_timeout": stage_timeout,
     }
-    with closing(Listener(host, port)) as listener:
+    with closing(Listener(basics["host"], basics["port"])) as listener:
         from headway.server.foreground import serve_until_stopped
 
         if keys is None:
@@ -211,14 +234,16 @@ def serve(
             print(_ready_message(table, listener.url, keys is not None), flush=True)
 
         with _as_flags(*settings, "address", "upstream"):
-            apps = _bind(targets or [], settings)
+            taken = config.app_names if config else []
+            apps = _bind(named, settings, taken)
             for url, key in upstreams:
                 from headway.hosting.upstream.deployment import bind_upstream
 
-                name = _free_name(apps, "upstream")
+                name = _free_name([*taken, *apps], "upstream")
                 apps[name] = bind_upstream(url, key, name=name, **starvation)
             headway.init(address, ignore_reinit_error=True, **starvation)  # type: ignore[arg-type]
-            serve_until_stopped(apps, listener, keys, data_dir, on_ready, sites)
+            apps = config.prepare_apps(apps) if config else apps
+            serve_until_stopped(apps, listener, keys, data_dir, on_ready, sites, timeout)
     tracing.finish()
     print("Stopped.")
 
@@ -228,21 +253,35 @@ def _as_flags(*names: str) -> AbstractContextManager[None]:
     return renamed_fields({name: "--" + name.replace("_", "-") for name in names})
 
 
-def _bind(targets: list[str], settings: dict[str, Any]) -> dict[str, Any]:
+def _flags_in(config: "ServeConfig") -> dict[str, Any]:
+    """What a config file says in place of flags."""
+    flags: dict[str, Any] = {"host": config.http_options.host, "port": config.http_options.port}
+    if log := config.logging_config:
+        flags |= {"log_format": log.encoding, "log_level": log.log_level}
+    return flags
+
+
+def _is_typed(context: Context, flag: str) -> bool:
+    source = context.get_parameter_source(flag)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def _bind(targets: list[Target], settings: dict[str, Any], taken: list[str]) -> dict[str, Any]:
     """The first app is "default", and the others are named after their modules."""
     from headway.deployments.graph.importing import import_app, names_app
     from headway.hosting.model import model
 
-    if settings["served_model_name"] and sum(not names_app(each) for each in targets) != 1:
+    if settings["served_model_name"] and sum(not names_app(each.name) for each in targets) != 1:
         raise InvalidRequest("--served-model-name needs exactly one model among the targets")
     apps: dict[str, Any] = {}
-    for target in dict.fromkeys(targets):
+    for target, arguments in targets:
         if names_app(target):
             module, _, variable = target.rpartition(":")
             module = Path(module).name.removesuffix(".py")
-            apps[_free_name(apps, "default", module, variable, target)] = import_app(target)
+            name = _free_name([*taken, *apps], "default", module, variable, target)
+            apps[name] = import_app(target, arguments)
         else:
-            name = _free_name(apps, settings["served_model_name"] or target or "model")
+            name = _free_name([*taken, *apps], settings["served_model_name"] or target or "model")
             apps[name] = model(target, **settings)
     return apps
 

@@ -22,7 +22,9 @@ _LOCATION = Rule(
 _CHECKER = OptionChecker(
     host=TEXT,
     port=int_rule("from 1 to 65535", 1, 65535),
+    request_timeout_s=SECONDS,
     keep_alive_timeout_s=SECONDS,
+    root_path=Rule(lambda path: path == "", "empty; have the proxy keep the whole path instead"),
     location=_LOCATION,
     proxy_location=_LOCATION,
 )
@@ -33,6 +35,9 @@ class HTTPOptions:
     host: str | None = "127.0.0.1"
     """None opens no port."""
     port: int = 8000
+    request_timeout_s: float | None = None
+    """The `X-Timeout` of requests that have none. 0 is no limit."""
+    root_path: str = ""
     keep_alive_timeout_s: float = 90
     """Has no effect."""
     location: str | None = None

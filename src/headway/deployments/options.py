@@ -23,7 +23,15 @@ from headway.validation.values import (
 
 MAX_REPLICAS = 1000
 MAX_ONGOING_REQUESTS = 5
-_ACTOR_OPTIONS = ("num_cpus", "num_gpus", "resources", "runtime_env")
+_ACTOR_OPTIONS = (
+    "num_cpus",
+    "num_gpus",
+    "memory",
+    "resources",
+    "accelerator_type",
+    "label_selector",
+    "runtime_env",
+)
 _NO_EFFECT = {"graceful_shutdown_wait_loop_s", "max_surge_percent", "rolling_update_percentage"}
 """Ray Serve's options that change no result."""
 _CLEARED_BY_NONE = {

@@ -70,7 +70,7 @@ def start(
     if not (options and options.host):
         return
     if not (now := apps.overview()).http_nodes:
-        _open_port(options.host, options.port)
+        _open_port(options.host, options.port, timeout=options.request_timeout_s)
         _sync_servers()
     elif http_options and (options.host, options.port) not in now.ports:
         logger.warning("Apps already answer HTTP, so serve.start has ignored its http_options")
@@ -206,6 +206,7 @@ def _open_port(
     keys: str | Path | None = None,
     allowed_origins: Sequence[str] | None = None,
     allowed_hosts: Sequence[str] | None = None,
+    timeout: float | None = None,
 ) -> None:
     from headway.server.gateway import Gateway
     from headway.server.keys import ApiKeys
@@ -215,7 +216,7 @@ def _open_port(
     accepted = ApiKeys(api_key, None if keys is None else Path(keys)) if has_keys else None
     sites = AllowedSites.parse(allowed_origins, allowed_hosts)
     gateway = shared_actor(Gateway, _GATEWAY, "here")
-    apps.result(call_control(gateway, Gateway.open, host, port, accepted, sites))
+    apps.result(call_control(gateway, Gateway.open, host, port, accepted, sites, timeout))
     record = ControllerProtocol.record_port
     apps.result(call_control(apps.ensure_controller(), record, host, port, current_backend().node))
 

@@ -32,8 +32,12 @@ def serve_until_stopped(
     data_dir: Path | None,
     on_ready: Callable[[RoutingTable], None],
     sites: AllowedSites,
+    timeout: float | None = None,
 ) -> None:
-    """What `headway serve` does. `targets` are bound or prepared apps, by name."""
+    """What `headway serve` does. `targets` are bound or prepared apps, by name.
+
+    `timeout`, in seconds, is for requests without `X-Timeout`.
+    """
     watch: asyncio.Task[str | None] | None = None
 
     async def stop_without_controller() -> str | None:
@@ -48,9 +52,9 @@ def serve_until_stopped(
         watch = asyncio.create_task(stop_without_controller())
         on_ready(table_cache.table)
 
-    server, table_cache = _deploy(targets, listener, keys, data_dir, sites, ready)
+    server, table_cache = _deploy(targets, listener, keys, data_dir, sites, ready, timeout)
     server.handles_signals = True
-    announce()
+    announce(f"{listener.url}, pid {os.getpid()}, apps: {', '.join(targets) or 'none'}")
     server.run()
     if watch and not watch.cancelled() and (problem := watch.result()):
         raise DeploymentUnavailableError(problem)
@@ -87,6 +91,7 @@ def _deploy(
     data_dir: Path | None,
     sites: AllowedSites,
     on_ready: Callable[[], None],
+    timeout: float | None = None,
 ) -> tuple["HttpServer", RoutingTableCache]:
     """Returns once the apps are ready, with a server that has yet to be run."""
     if not targets:  # without a controller, the server would never see other programs' apps
@@ -100,6 +105,7 @@ def _deploy(
     from headway.jobs.store import store_for
     from headway.server.app import MAX_QUEUED, create_app
     from headway.server.middleware.origins import CheckSites
+    from headway.server.middleware.timeout import with_timeout
     from headway.server.routes.apps import warn_of_hidden_apps
     from headway.server.transport.server import HttpServer
 
@@ -111,7 +117,7 @@ def _deploy(
     app = CheckSites(routes, listener, sites, has_keys=keys is not None)
     warn_of_hidden_apps(table_cache.fetch())
     gc.freeze()  # or a full collection would stall every stream to walk start-up's objects
-    return HttpServer(app, listener, on_ready), table_cache
+    return HttpServer(with_timeout(app, timeout), listener, on_ready), table_cache
 
 
 def _finish(table_cache: RoutingTableCache, change: ControlRef[RoutingTable]) -> None:

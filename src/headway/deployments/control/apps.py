@@ -16,7 +16,7 @@ from headway.deployments.control.system_actors import (
     shared_actor,
 )
 from headway.deployments.errors import UnknownDeployment
-from headway.deployments.graph.build import Handle, build
+from headway.deployments.graph.build import Handle, Override, build
 from headway.deployments.logging_config import LoggingConfig
 from headway.deployments.options import check_option
 from headway.deployments.replica.context import ThisProcess
@@ -38,6 +38,7 @@ def prepare(
     name: str,
     route_prefix: str | EllipsisType | None = ...,
     logging_config: object = None,
+    override: Override | None = None,
 ) -> tuple[AppSpec, Handle]:
     """Checks and pickles an app for `begin_deploy`. With an ellipsis, its root sets the prefix."""
     if ThisProcess.is_importing:
@@ -47,7 +48,7 @@ def prepare(
         )
     check_option("name", name)
     logging_default = LoggingConfig._parse(logging_config)
-    app, handle = build(root, name, to_run=True)
+    app, handle = build(root, name, to_run=True, override=override)
     app = with_default_logging(app, logging_default)
     backend = current_backend()
     if route_prefix is not ...:

@@ -291,7 +291,7 @@ class ReplicaSet:
             environment=self._environment,
             spread=(self._spread_group, self.spec.options.max_replicas_per_node),
             near=replica.planned_node,
-            memory=self.spec.traits.memory,
+            cluster_memory=self.spec.traits.memory,
         )
         if self._failures:
             rounds = min(self._failures / max(1, self._wanted), 20)
