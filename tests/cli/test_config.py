@@ -65,7 +65,7 @@ proxy_location: EveryNode
 http_options:
   host: 127.0.0.1
   port: 8000
-  request_timeout_s: 600
+  request_timeout_s: 6e2
 grpc_options:
   port: 9000
   grpc_servicer_functions: []

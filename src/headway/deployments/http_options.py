@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Any, Self
 
+from headway.deployments.options import as_number
 from headway.validation.values import SECONDS, TEXT, OptionChecker, Rule, int_rule, refusal
 
 
@@ -52,7 +53,8 @@ class HTTPOptions:
         """None if no port is to be opened. Raises `InvalidRequest`."""
         _CHECKER.given({"proxy_location": proxy_location})
         if isinstance(value, Mapping):
-            given = _CHECKER.given(value, [option.name for option in fields(cls)])
+            numbers = {k: as_number(v) for k, v in value.items() if k != "host"}
+            given = _CHECKER.given({**value, **numbers}, [option.name for option in fields(cls)])
             value = cls(**given | ({"host": value["host"]} if "host" in value else {}))
         options = cls() if value is None else value
         if not isinstance(options, cls):

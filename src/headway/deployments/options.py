@@ -1,6 +1,7 @@
 """A deployment's options, checked where they are given."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -34,6 +35,8 @@ _ACTOR_OPTIONS = (
 )
 _NO_EFFECT = {"graceful_shutdown_wait_loop_s", "max_surge_percent", "rolling_update_percentage"}
 """Ray Serve's options that change no result."""
+_AS_GIVEN = {"accelerator_type", "name", "priority", "user_config"}
+"""The options in which text that looks like a number is not one."""
 _CLEARED_BY_NONE = {
     "autoscaling_config",
     "logging_config",
@@ -152,7 +155,16 @@ class DeploymentOptions:
 
 
 def _checked(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    return _CHECKER.given({k: v for k, v in options.items() if k not in _NO_EFFECT}, known)
+    given = {k: v if k in _AS_GIVEN else as_number(v) for k, v in options.items()}
+    return _CHECKER.given({k: v for k, v in given.items() if k not in _NO_EFFECT}, known)
+
+
+def as_number(value: Any) -> Any:
+    """Reads "2" and 2.0 as 2, as Ray Serve does, and returns what is no number unchanged."""
+    if isinstance(value, str | float):
+        with suppress(ValueError):
+            return int(number) if (number := float(value)).is_integer() else number
+    return value
 
 
 def _as_dict(config: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What `bind` makes: deployments with their arguments, and the calls of a declared graph."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -10,6 +10,8 @@ from typing import Any, NoReturn, Self
 from headway.deployments.errors import NotAClass
 from headway.deployments.options import MAX_ONGOING_REQUESTS, DeploymentOptions
 from headway.deployments.specs import DeploymentTraits
+from headway.runtime.api.graphs import GraphNode as GraphNode
+from headway.runtime.api.graphs import InputNode as InputNode
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.signatures import bare_signature, class_attribute
 
@@ -102,16 +104,6 @@ class Deployment:
         return class_attribute(self.func_or_class, name)
 
 
-class GraphNode:
-    """The base of everything that `bind` returns. Only `serve.run` can make one run."""
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a bound deployment or graph node must be an argument of bind, alone or in a list, "
-            "tuple or dict"
-        )
-
-
 class Application(GraphNode):
     """A deployment with its constructor's arguments. `app.method.bind(...)` makes a node."""
 
@@ -159,31 +151,6 @@ class CallNode(GraphNode):
     method: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-
-
-class InputNode(GraphNode):
-    """What a graph is called with. `x[0]`, `x["key"]` and `x.key` pick from it, or from among the
-    arguments if there are several."""
-
-    def __init__(self, _path: tuple[Any, ...] = ()) -> None:
-        self._path = _path
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-    def __getitem__(self, key: int | str) -> "InputNode":
-        return InputNode((*self._path, key))
-
-    def __getattr__(self, name: str) -> "InputNode":
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self[name]
-
-    def __iter__(self) -> Iterator[Any]:
-        raise TypeError("a graph's input has no length yet; pick its parts with x[0], x[1]")
 
 
 def method_of(target: Callable[..., Any], name: str) -> Any:
