@@ -292,6 +292,7 @@ class ReplicaSet:
             spread=(self._spread_group, self.spec.options.max_replicas_per_node),
             near=replica.planned_node,
             cluster_memory=self.spec.traits.memory,
+            all_cores=self.spec.traits.is_built_in or self.spec.options.device is not None,
         )
         if self._failures:
             rounds = min(self._failures / max(1, self._wanted), 20)
