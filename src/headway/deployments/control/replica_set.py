@@ -331,7 +331,8 @@ class ReplicaSet:
 
     async def _start(self, replica: _ManagedReplica, actor: ObjectRef) -> bool:
         try:
-            info = await supervision.start_replica(actor, spec := self.spec, replica.serial)
+            spec = self.spec
+            info = await supervision.start_replica(actor, spec, replica.serial, replica.rank)
             while spec is not self.spec:  # `reconfigure` skips starting replicas
                 await call_control(actor, Replica.configure, spec := self.spec)
         except RayError as error:

@@ -51,13 +51,15 @@ class ReplicaFailure(NamedTuple):
     can_drain: bool = False
 
 
-async def start_replica(actor: ObjectRef, spec: DeploymentSpec, serial: int) -> ReplicaInfo:
+async def start_replica(
+    actor: ObjectRef, spec: DeploymentSpec, serial: int, rank: int
+) -> ReplicaInfo:
     """Raises `RayError`, also if a built-in replica freezes. A user's constructor is not pinged,
     since unpickling a large value holds the GIL throughout."""
     if not spec.traits.is_built_in:
-        return await call_control(actor, Replica.start, spec, serial)
+        return await call_control(actor, Replica.start, spec, serial, rank)
     await call_control(actor, Replica.check_health)  # no ping can reach it until it has a process
-    call = call_control(actor, Replica.start, spec, serial)
+    call = call_control(actor, Replica.start, spec, serial, rank)
     return await _unless_frozen(call, lambda: _configured_heartbeat(spec), lambda _: None)
 
 

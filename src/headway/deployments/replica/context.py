@@ -44,9 +44,9 @@ class ReplicaContext:
     app_name: str
     deployment: str
     replica_id: ReplicaID
-    replica_tag: str = ""
-    code_version: str = ""
-    rank: ReplicaRank = ReplicaRank(0)  # noqa: RUF009
+    replica_tag: str
+    code_version: str
+    rank: ReplicaRank
     world_size: int = 1
     """`num_replicas`, or `max_replicas` if the deployment is autoscaled."""
 
