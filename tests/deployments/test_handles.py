@@ -271,7 +271,7 @@ def test_misuse_says_what_to_do():
         (lambda: Worker.bind(1, 2), TypeError, "too many positional"),
         (lambda: Worker.options(num_replicas=0), ValueError, "num_replicas must be"),
         (lambda: Worker.options(placement_group_bundles=[{}]), ValueError, "is not an option"),
-        (lambda: Worker.options(ray_actor_options={"memory": 1}), ValueError, "memory is not"),
+        (lambda: Worker.options(ray_actor_options={"name": "w"}), ValueError, "name is not"),
         (lambda: serve.run(Worker.options(user_config=1).bind()), ValueError, "reconfigure"),
         (lambda: serve.run(Worker.bind(), route_prefix="x/"), ValueError, "route_prefix must"),
         (lambda: handle(1), TypeError, r"handle.remote\(...\)"),
