@@ -23,13 +23,14 @@ from headway.runtime.api.batching import batch
 from headway.runtime.api.configs import LoggingConfig
 from headway.runtime.api.remote import method
 from headway.runtime.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
-from headway.runtime.refs import ObjectRef, ObjectRefGenerator
+from headway.runtime.refs import DynamicObjectRefGenerator, ObjectRef, ObjectRefGenerator
 from headway.runtime.session import is_initialized, shutdown
 from headway.runtime_context import get_gpu_ids, get_runtime_context
 from headway.urgency import Urgency, current_urgency, urgency
 
 __all__ = [
     "ActorID",
+    "DynamicObjectRefGenerator",
     "JobID",
     "LoggingConfig",
     "NodeID",

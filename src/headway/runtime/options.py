@@ -226,12 +226,12 @@ class SubmitOptions:
             changes = {name: each for name, each in changes.items() if name not in self._NO_EFFECT}
         given = check_options(changes, known)
         if len(given) < len(changes):
-            given |= self._cleared([name for name in known if name in changes.keys() - given])
+            given |= self._cleared((changes.keys() - given).intersection(known))
         options = replace(self, **given)
         options.urgency()  # checks the priority, timeout and tenant
         return options
 
-    def _cleared(self, names: list[str]) -> dict[str, Any]:
+    def _cleared(self, names: set[str]) -> dict[str, Any]:
         """The new values of the options that were given as None. A method's stay as they are."""
         return {}
 
@@ -260,12 +260,12 @@ class ResourceOptions(SubmitOptions):
     enable_task_events: bool = True
     """Whether `util.state` lists the task."""
 
-    def _cleared(self, names: list[str]) -> dict[str, Any]:
+    def _cleared(self, names: set[str]) -> dict[str, Any]:
         """As in Ray, None undoes what the decorator set. The parts of urgency stay as they are."""
         defaults = vars(type(self)()) | {"placement_group": None}
         if isinstance(getattr(self, "num_returns", None), str):
             defaults["num_returns"] = "streaming"  # a generator's default
-        return {name: defaults[name] for name in set(names) - {"priority", "timeout", "tenant"}}
+        return {name: defaults[name] for name in names - {"priority", "timeout", "tenant"}}
 
     def under(self, parent: Assignment) -> Self:
         """These options, with what they inherit from the task or actor that submits the work."""
