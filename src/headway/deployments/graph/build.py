@@ -33,7 +33,7 @@ from headway.exceptions import InvalidRequest
 from headway.runtime.api.graphs import substitute
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.signatures import is_generator, methods_of
-from headway.runtime.session import current_backend
+from headway.runtime.session import current_backend, is_initialized
 from headway.urgency import parse_priority
 
 logger = logging.getLogger("headway.serve")
@@ -69,7 +69,8 @@ def build(
         raise TypeError(f"bind the deployment first: serve.run({root.name}.bind(...))")
     if not isinstance(root, Application | CallNode):
         raise TypeError(f"an app is what a deployment's bind returns; got {root!r:.60}")
-    running = current_table_cache().fetch().entrypoints.get(name) if to_run else None
+    may_be_running = to_run and is_initialized()
+    running = current_table_cache().fetch().entrypoints.get(name) if may_be_running else None
     restarts = running.restarts if running else 0
     app, handle = _build(root, AppBuilder(name, to_run, restarts, override))
     is_unchanged = running and running.digest == app.entrypoint.digest
@@ -147,7 +148,11 @@ class AppBuilder:
         return (spec.traits.handle_class or DeploymentHandle)(spec.key)
 
     def _argument(self, node: GraphNode) -> object:
-        return node.compute(self) if isinstance(node, Deferred) else self.handle(node)
+        if not isinstance(node, Deferred):
+            return self.handle(node)
+        if self.to_run:
+            current_backend()  # starts the runtime, since the value may depend on the cluster
+        return node.compute(self)
 
     def add(self, node: Application) -> DeploymentSpec:
         """Adds a deployment once, and records that the one being built uses it."""
