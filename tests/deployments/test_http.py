@@ -13,7 +13,7 @@ from pydantic import BaseModel
 import headway
 from headway import serve
 from tests.deployments.conftest import replicas
-from tests.runtime.conftest import eventually
+from tests.runtime.conftest import embedded_only, eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -166,6 +166,7 @@ def test_health_follows_the_replicas_and_the_port_is_on_loopback(port, http, gat
     eventually(lambda: http.get("/health").status_code == 200)
 
 
+@embedded_only
 def test_only_a_bare_parameter_named_like_a_request_gets_one(port, http):
     def typed(request: dict):
         return request
@@ -179,6 +180,7 @@ def test_only_a_bare_parameter_named_like_a_request_gets_one(port, http):
         assert http.post("/", json={"a": 1}).text == expected
 
 
+@embedded_only
 def test_rays_probe_needs_no_key_and_its_list_of_apps_an_admins(port, http, tmp_path):
     (keys := tmp_path / "keys.toml").write_text('keys = [{key = "k", tenant = "t"}]')
     serve.run(urgency_of.bind(), port=port, keys=keys)

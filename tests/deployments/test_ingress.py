@@ -11,8 +11,9 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from pydantic import BaseModel
 
 from headway import exceptions, serve
+from tests.runtime.conftest import embedded_only
 
-pytestmark = pytest.mark.usefixtures("runtime")
+pytestmark = [embedded_only, pytest.mark.usefixtures("runtime")]
 
 
 def test_routes_return_arrays_with_or_without_a_return_type(port, http):

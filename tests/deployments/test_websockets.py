@@ -13,7 +13,7 @@ import headway
 from headway import serve
 from headway.server.transport.websocket import MAX_MESSAGE_BYTES
 from tests.deployments.conftest import replicas
-from tests.runtime.conftest import eventually
+from tests.runtime.conftest import embedded_only, eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -98,6 +98,7 @@ def settled(read):
     return seen[-1]
 
 
+@embedded_only
 def test_a_socket_takes_keys_origins_and_urgency(port, http, join, tmp_path):
     (keys := tmp_path / "keys.toml").write_text('keys = [{key = "k", tenant = "t", priority = 3}]')
     serve.run(sockets(tmp_path), port=port, keys=keys, allowed_origins=["https://listed.example"])
@@ -116,7 +117,8 @@ def test_a_socket_takes_keys_origins_and_urgency(port, http, join, tmp_path):
 
 
 def test_a_socket_holds_a_slot_until_it_closes_and_says_why_it_closed(port, join, tmp_path, capfd):
-    serve.run(sockets(tmp_path, max_ongoing_requests=1), port=port)
+    app = sockets(tmp_path, max_ongoing_requests=1, graceful_shutdown_timeout_s=0.1)
+    serve.run(app, port=port)
     assert status_of(join, origin="https://other.example") == 403
     with join("/deaf"):
         assert status_of(join, headers={"X-Timeout": "0.1"}) == 504
@@ -129,6 +131,9 @@ def test_a_socket_holds_a_slot_until_it_closes_and_says_why_it_closed(port, join
             assert close_code(socket) == code
     with join() as socket:
         os.kill(*replicas("Sockets"), signal.SIGKILL)
+        assert close_code(socket) == 1012
+    with join() as socket:
+        serve.run(app)
         assert close_code(socket) == 1012
     with join() as socket:
         serve.shutdown()

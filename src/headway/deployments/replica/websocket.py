@@ -6,7 +6,6 @@ posted to the call. The server posts only as much as the app has made room for b
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from starlette.types import Message
 
@@ -32,7 +31,8 @@ class ReplicaSocket:
         self._inbox.put_nowait({"type": "websocket.connect"})
         self._room = WINDOW_BYTES  # that the server has not been told of
         self._is_closed = False
-        duplex.listen(partial(asyncio.get_running_loop().call_soon_threadsafe, self._deliver))
+        events = asyncio.get_running_loop()
+        duplex.listen(lambda message: events.call_soon_threadsafe(self._deliver, message))
 
     async def receive(self) -> Message:
         # Before the wait, so that a `receive` that is cancelled loses neither room nor a message.

@@ -33,8 +33,19 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
     def data_received(self, data: bytes) -> None:
         if self.handshake_initiated and not self.handshake_complete:
             self.transport.abort()  # RFC 6455 forbids it, and a request in a queue may hold no data
-        else:
+        elif not self.disconnected:
             super().data_received(data)
+
+    def handle_parser_exception(self) -> None:
+        """Only half-closes, since the client still sends: a reset would lose it the close code."""
+        close = self.conn.close_sent
+        assert close
+        self.queue.put_nowait({"type": "websocket.disconnect", "code": close.code})
+        self.transport.write(b"".join(self.conn.data_to_send()))
+        self.transport.write_eof()
+        self.transport.resume_reading()
+        self.close_sent, self.disconnected, self.read_paused = True, True, False
+        self.close_timer = self.loop.call_later(self.close_timeout, self.transport.abort)
 
     def send_keepalive_ping(self) -> None:
         """Closing waits for the write buffer, which never drains if the client reads nothing."""
@@ -56,6 +67,7 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
             self.send_keepalive_ping()  # writing it fails if the client has gone
         else:
             super().keepalive_timeout()
+            self.disconnected = True
             self.transport.abort()
 
     async def _run_while_open(self, scope: Any, receive: Any, send: Any) -> None:
