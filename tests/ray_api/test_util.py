@@ -74,6 +74,8 @@ def test_a_pool_spreads_calls_over_its_actors(ray, gate):
     with pytest.raises(TimeoutError):
         pool.get_next(timeout=0.01)
     assert pool.get_next_unordered() == 0.5
+    pool = ray.util.ActorPool([first])
+    pool.submit(invert, 8)
     with pytest.raises(TimeoutError):
         pool.get_next(timeout=0.01, ignore_if_timedout=True)
     assert not pool.has_next()

@@ -295,3 +295,12 @@ def test_an_exception_can_be_a_value(runtime):
     error = httpx.HTTPStatusError("no", request=request, response=httpx.Response(404))
     (returned,) = headway.get(call.remote(lambda errors: errors, [error]))
     assert (type(returned), returned.response.status_code) == (httpx.HTTPStatusError, 404)
+
+
+@embedded_only
+def test_a_pandas_without_copy_on_write_gets_a_copy_at_once(runtime, monkeypatch):
+    ref = headway.put(make_frame(3))
+    monkeypatch.setattr("pandas.__version__", "2.3.0")
+    frame = headway.get(ref)
+    frame["x"].array[0] = 9  # which goes round copy on write
+    assert (frame["x"][0], headway.get(ref)["x"][0]) == (9, 0)

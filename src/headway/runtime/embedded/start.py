@@ -38,7 +38,7 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     spill_folder = create_spill_folder(options.object_spilling_directory)
     # The folder holds the sockets and the object store. Only its user can enter it.
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder())
-    create_store(Path(folder), spill_folder and spill_folder.path)
+    create_store(Path(folder), spill_folder.path if spill_folder else None)
     loop, address = Loop(), f"{folder}/{_SOCKET}"
     with loop:
         launcher = LauncherClient(loop, Path(folder))
