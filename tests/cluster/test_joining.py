@@ -48,7 +48,14 @@ def test_a_program_runs_the_code_that_it_ships(address, tmp_path):
     headway.init(
         address, runtime_env={"working_dir": str(tmp_path), "env_vars": {"GREETING": "hi"}}
     )
-    assert headway.get(Shouter.remote().shout.remote(greet.remote())) == "HI"
+    shouter, context = Shouter.options(name="loud").remote(), headway.get_runtime_context()
+    assert headway.get(shouter.shout.remote(greet.remote())) == "HI"
+    assert headway.util.list_named_actors() == ["loud"]
+    tasks = {(task.name, task.state, task.job_id) for task in headway.util.state.list_tasks()}
+    assert tasks == {
+        (name, "FINISHED", context.get_job_id()) for name in ("greet", "Shouter.shout")
+    }
+    assert (context.runtime_env.env_vars(), headway.get_gpu_ids()) == ({"GREETING": "hi"}, [])
     assert headway.cluster_status()["usage"]["CPU"][1] == 2
 
 

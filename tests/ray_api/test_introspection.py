@@ -94,6 +94,21 @@ def test_an_actor_knows_itself_and_whether_it_was_restarted(ray, gate):
     eventually(lambda: ray.get(mirror.look.remote()) == (*expected, True))
 
 
+def test_an_actors_error_says_whether_its_constructor_failed(ray):
+    @ray.remote
+    class Broken:
+        def __init__(self):
+            raise KeyError("missing")
+
+        def ping(self):
+            pass
+
+    broken = Broken.remote()
+    with pytest.raises(ray.exceptions.RayActorError) as caught:
+        ray.get(broken.ping.remote())
+    assert caught.value.actor_init_failed
+
+
 def test_actors_and_their_calls_are_listed_with_their_states(ray, state, gate):
     @ray.remote
     class Listed:

@@ -1,6 +1,7 @@
 """The options of tasks, actors and methods, checked where they are given."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from numbers import Real
@@ -37,6 +38,7 @@ from headway.validation.values import (
 _AMOUNT = number_rule("a number, 0 or more")
 _AT_LEAST_ONE = int_rule("a whole number, 1 or more", 1)
 _LIMIT = int_rule("a whole number, or -1 for no limit", -1)
+_URGENCY_OPTIONS = {"priority", "timeout", "tenant"}
 _ACCELERATOR_SHARE = 0.001
 """How much of the resource "accelerator_type:NAME" that option asks for, as in Ray."""
 
@@ -219,6 +221,20 @@ class SubmitOptions:
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """Raises `InvalidRequest`."""
+        if changes and changes.keys() <= _URGENCY_OPTIONS:
+            options = self._with_urgency(check_options(changes))
+        else:
+            options = replace(self, **self._checked(changes))
+        options.urgency()  # checks the priority, timeout and tenant
+        return options
+
+    def _with_urgency(self, given: Mapping[str, Any]) -> Self:
+        """Programs do this for every call, so the copy keeps what has been worked out already."""
+        options = object.__new__(type(self))
+        vars(options).update(vars(self), **given)
+        return options
+
+    def _checked(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         known = [option.name for option in fields(self) if option.repr]
         if changes.get("name") == "" and not isinstance(self, ActorOptions):
             changes = {**changes, "name": None}
@@ -227,9 +243,7 @@ class SubmitOptions:
         given = check_options(changes, known)
         if len(given) < len(changes):
             given |= self._cleared((changes.keys() - given).intersection(known))
-        options = replace(self, **given)
-        options.urgency()  # checks the priority, timeout and tenant
-        return options
+        return given
 
     def _cleared(self, names: set[str]) -> dict[str, Any]:
         """The new values of the options that were given as None. A method's stay as they are."""
@@ -265,7 +279,12 @@ class ResourceOptions(SubmitOptions):
         defaults = vars(type(self)()) | {"placement_group": None}
         if isinstance(getattr(self, "num_returns", None), str):
             defaults["num_returns"] = "streaming"  # a generator's default
-        return {name: defaults[name] for name in names - {"priority", "timeout", "tenant"}}
+        return {name: defaults[name] for name in names - _URGENCY_OPTIONS}
+
+    def _with_urgency(self, given: Mapping[str, Any]) -> Self:
+        with suppress(InvalidRequest):  # a submission raises it again
+            _ = self.assignment
+        return super()._with_urgency(given)
 
     def under(self, parent: Assignment) -> Self:
         """These options, with what they inherit from the task or actor that submits the work."""

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from contextlib import suppress
-from contextvars import Context
 from typing import Any
 
 from headway.exceptions import RayError
@@ -12,10 +11,9 @@ from headway.runtime.core.client import CoreClient
 from headway.runtime.core.objects import Ref
 from headway.runtime.core.task_states import RUNNING_CALLS
 from headway.runtime.introspection import CurrentTask, Introspection, TaskReport
-from headway.runtime.options import MethodOptions
+from headway.runtime.routing import ControlOptions
 from headway.runtime.scope import current_scope
 from headway.scheduling.slots import CONTROL
-from headway.urgency import Urgency, adopt_urgency
 
 _ANSWER_SECONDS = 5
 """How long an actor gets to say which calls it runs. A call that holds the GIL delays it."""
@@ -75,12 +73,9 @@ class CoreIntrospection(Introspection):
         ]
 
     def _running_calls(self, actors: set[Ref]) -> set[int]:
-        def ask() -> list[Any]:
-            adopt_urgency(Urgency(CONTROL))
-            return [client.call(each, RUNNING_CALLS, ((), {}), MethodOptions()) for each in actors]
-
-        client, running = self._client, set[int]()
-        if answers := Context().run(ask):
+        client, running, options = self._client, set[int](), ControlOptions()
+        answers: list[Any] = [client.call(ref, RUNNING_CALLS, ((), {}), options) for ref in actors]
+        if answers:
             client.wait(answers, len(answers), _ANSWER_SECONDS)
         for answer in answers:
             with suppress(RayError):  # the actor is dead or stalled

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from headway.exceptions import ActorDiedError
+from headway.exceptions import ActorDiedError, HeadwayError
 from headway.runtime.assignment import unpack_assignment
 from headway.runtime.backend import ActorInterface
-from headway.runtime.core.results import ACTOR_GONE, EXITED, actor_died
+from headway.runtime.core.results import ACTOR_GONE, EXITED, actor_died, actor_failed
 from headway.runtime.core.task_states import MAX_ENDED
 from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
 from headway.runtime.embedded.object_directory import Peer
@@ -198,7 +198,10 @@ class ActorManager:
         actor = self.by_id.get(task.outputs[0])
         if actor is None:
             return
-        if not isinstance(pickle.loads(error.pickled), ActorDiedError):
+        cause = pickle.loads(error.pickled)
+        if not isinstance(cause, HeadwayError):  # its constructor raised, or an argument's task did
+            error = actor_failed(actor.task.spec.name, error)
+        elif not isinstance(cause, ActorDiedError):
             error = actor_died(actor.task.spec.name, error.text())
         actor.death = error
         self._forget_name(actor)

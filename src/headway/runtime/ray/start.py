@@ -24,7 +24,7 @@ logger = logging.getLogger("headway.runtime.ray.start")
 
 
 def start(options: RuntimeOptions, program: ProgramOptions) -> "RuntimeBackend":
-    params = {
+    params: dict[str, object] = {
         "num_cpus": usable_cores() if options.num_cpus is None else options.num_cpus,
         "num_gpus": options.num_gpus,
         "resources": dict(options.resources),

@@ -21,7 +21,7 @@ from headway.runtime.core.client import CoreClient
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import (
     EXPIRED,
-    actor_died,
+    actor_failed,
     load_code,
     pack_error,
     pack_results,
@@ -251,7 +251,7 @@ class RayActor:
 
     def incarnation(self) -> str | SerializedError:
         outcome = self._client.actor_started.result()
-        return outcome if isinstance(outcome, str) else actor_died(self._name, outcome.text())
+        return outcome if isinstance(outcome, str) else actor_failed(self._name, outcome)
 
     def exchange(self, encoded: bytes | Exchange) -> Answer:
         incarnation, caller, number, messages = decode(encoded)
