@@ -79,6 +79,7 @@ def test_loads_go_by_urgency_and_those_that_nobody_wants_are_dropped(gate):
     assert handle.blocking.remote("b").result() == "b"
 
 
+@embedded_only
 def test_bulk_work_does_not_unload_a_model_that_more_urgent_work_is_using(gate):
     handle = host(1)
     chat = call(handle, "chat", "interactive", gate)

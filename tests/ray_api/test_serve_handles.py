@@ -71,8 +71,6 @@ def test_a_handle_and_its_responses_have_rays_methods_and_errors(ray, serve, loa
     pids = handle.broadcast("_pid", offset=0).results()
     assert len(set(pids)) == 2
     assert handle._pid.remote().result() in pids
-    with pytest.raises(ZeroDivisionError):
-        handle.broadcast("fails_in", pids[0]).results()
     mixed = handle.broadcast("fails_in", pids[0]).results(return_exceptions=True)
     assert sorted(isinstance(each, ZeroDivisionError) for each in mixed) == [False, True]
     with pytest.raises(TimeoutError):
@@ -91,6 +89,8 @@ def test_a_handle_and_its_responses_have_rays_methods_and_errors(ray, serve, loa
         return await handle.broadcast("__call__", 7).results_async()
 
     assert asyncio.run(main()) == [7, 7]
+    with pytest.raises(ZeroDivisionError):
+        handle.broadcast("fails_in", pids[0]).results()
     gate.open()
 
 
