@@ -7,8 +7,6 @@ import headway
 from headway import exceptions, serve
 from tests.runtime.conftest import Gate, embedded_only, eventually
 
-pytestmark = pytest.mark.usefixtures("runtime")
-
 
 class Model:
     def __init__(self, name, events):
@@ -56,7 +54,7 @@ def call(handle, model, priority, *args, **options):
     return handle.options(multiplexed_model_id=model, priority=priority, **options).remote(*args)
 
 
-def test_loads_go_by_urgency_and_those_that_nobody_wants_are_dropped(gate):
+def test_loads_go_by_urgency_and_those_that_nobody_wants_are_dropped(runtime, gate):
     handle = host(10, gate)
     first = call(handle, "slow", "bulk")
     gate.waiters()
@@ -80,7 +78,7 @@ def test_loads_go_by_urgency_and_those_that_nobody_wants_are_dropped(gate):
 
 
 @embedded_only
-def test_bulk_work_does_not_unload_a_model_that_more_urgent_work_is_using(gate):
+def test_bulk_work_does_not_unload_a_model_that_more_urgent_work_is_using(runtime, gate):
     handle = host(1)
     chat = call(handle, "chat", "interactive", gate)
     gate.waiters()
@@ -92,7 +90,19 @@ def test_bulk_work_does_not_unload_a_model_that_more_urgent_work_is_using(gate):
     assert handle.read.remote("events").result() == ["+chat", "-chat", "+index"]
 
 
-def test_every_process_finds_a_models_replica_from_its_first_call():
+def test_a_starved_load_goes_ahead_and_the_urgent_model_is_unloaded_after_its_last_call(gate):
+    with headway.init(starvation_seconds=0.01):
+        handle = host(1)
+        chat = call(handle, "chat", "interactive", gate)
+        gate.waiters()
+        call(handle, "index", "bulk").result()
+        assert handle.read.remote("events").result() == ["+chat", "+index"]
+        gate.open()
+        chat.result()
+        eventually(lambda: handle.read.remote("events").result()[-1] == "-chat")
+
+
+def test_every_process_finds_a_models_replica_from_its_first_call(runtime):
     handle = host(2, num_replicas=2, max_ongoing_requests=2)
     homes = {model: call(handle, model, 0).result() for model in "abcd"}
     assert sorted(map(list(homes.values()).count, set(homes.values()))) == [2, 2]
@@ -106,7 +116,7 @@ def test_every_process_finds_a_models_replica_from_its_first_call():
 
 
 @embedded_only
-def test_a_graph_gives_its_nodes_the_model_id_and_a_stopping_replica_unloads(tmp_path):
+def test_a_graph_gives_its_nodes_the_model_id_and_a_stopping_replica_unloads(runtime, tmp_path):
     class Marker:
         async def __del__(self):
             Gate(tmp_path / "unloaded").open()

@@ -43,7 +43,8 @@ def test_a_call_waits_a_while_for_a_busy_holder_and_blocks_no_other():
     balancer = balancer_of(1, a=[1], b=[2])
     _, waiting, cancelled = (send(balancer, 1) for _ in range(3))
     assert send(balancer, 1, priority=-10).replica.id == "a"
-    assert (other := send(balancer, None)).replica.id == "b"
+    other = send(balancer, None)
+    assert other.replica.id == "b"
     for call in other, cancelled:
         balancer.remove(call, 0)
     assert list(balancer.release(HOLDER_SECONDS / 2)) == []

@@ -9,12 +9,13 @@ from contextvars import Context, copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from headway.deployments.replica.invocation import Invoker
 from headway.exceptions import DeadlineExceeded, TaskCancelledError
-from headway.runtime.options import RuntimeOptions
+from headway.runtime.core.client import CoreClient
 from headway.runtime.scope import TaskScope, current_scope
+from headway.runtime.session import current_backend
 from headway.scheduling.model_cache import CachedModel, ModelCache
 from headway.urgency import adopt_urgency, current_urgency, has_expired
 
@@ -42,7 +43,8 @@ class _Loader:
     ) -> None:
         self.models: dict[str, _Model] = {}  # waiting, loading or loaded
         self._load = load
-        self._cache = ModelCache[_Model](capacity, RuntimeOptions().starvation[0])
+        starvation_seconds, _ = cast(CoreClient, current_backend()).starvation
+        self._cache = ModelCache[_Model](capacity, starvation_seconds)
         self._changed = changed
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
