@@ -91,7 +91,7 @@ class RuntimeBackend(Protocol):
     def get(self, refs: Sequence[ObjectRef], timeout: float | None) -> list[Any]: ...
 
     def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
-        """Returns the refs that are ready, in order, once there are `count` or the time is up."""
+        """Returns the first `count` refs that are ready, or fewer once the time is up."""
 
     def subscribe(self, ref: Any, callback: Callable[[], None]) -> None:
         """Calls back under the loop's lock when a ref is ready. It does not count as waiting."""

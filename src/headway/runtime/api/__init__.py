@@ -171,14 +171,14 @@ def wait(
     _check_refs("wait", object_refs, Waitable)
     if not object_refs:
         return [], []
-    if len(set(object_refs)) < len(object_refs):
+    if len(set(map(id, object_refs))) < len(object_refs):
         raise InvalidRequest("wait takes each ref only once", "object_refs")
     if not (isinstance(num_returns, int) and 1 <= num_returns <= len(object_refs)):
         rule = f"be from 1 to {len(object_refs)}, the number of refs"
         raise refusal("num_returns", rule, num_returns)
-    ready = cast(list[W], current_backend().wait(object_refs, num_returns, timeout)[:num_returns])
-    chosen = set(ready)
-    return ready, [ref for ref in object_refs if ref not in chosen]
+    ready = cast(list[W], current_backend().wait(object_refs, num_returns, timeout))
+    chosen = set(map(id, ready))  # a process has one ref for each object, and `id` is quicker
+    return ready, [ref for ref in object_refs if id(ref) not in chosen]
 
 
 def cancel(ref: Waitable, *, force: bool = False, recursive: bool = True) -> None:

@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import compress, islice
+from operator import methodcaller
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -35,6 +37,7 @@ from headway.urgency import Urgency
 ID_BITS = 48
 """An object's id is its creator's peer id, followed by a counter of this many bits."""
 
+_is_ready = methodcaller("_is_ready")
 _GONE = "the runtime has been shut down, or the program that started it has ended"
 
 
@@ -54,7 +57,6 @@ class CoreClient:
     and `streams` collects what generators yield. A subclass submits tasks and creates actors.
     """
 
-    node: str
     refill_seconds: float
     """About how long a caller takes to receive a reply and send its next call."""
     starvation: tuple[float, float]
@@ -114,6 +116,8 @@ class CoreClient:
         return [unpack(ref.value) for ref in ([failed] if failed else wanted)]  # type: ignore[arg-type]
 
     def wait(self, refs: Sequence[Waitable], count: int, timeout: float | None) -> list[Waitable]:
+        if len(ready := list(islice(filter(_is_ready, refs), count))) == count:
+            return ready
         wanted = [r if isinstance(r, RefStream) else self.objects.local_ref(r) for r in refs]
         look_again_at = 0  # counting the ready refs is slow, so wait until enough have settled
 
@@ -121,15 +125,13 @@ class CoreClient:
             nonlocal look_again_at
             if self.objects.settled < look_again_at:
                 return False
-            short = count - sum([ref._is_ready() for ref in wanted])
+            short = count - sum(map(_is_ready, wanted))
             look_again_at = self.objects.settled + short
             return short <= 0
 
-        if not enough():
-            look_again_at = 0
-            awaited = [r.end if isinstance(r, RefStream) else r for r in wanted]
-            self.waits.block(awaited, enough, timeout)
-        return [ref for ref, local in zip(refs, wanted, strict=True) if local._is_ready()]
+        awaited = [r.end if isinstance(r, RefStream) else r for r in wanted]
+        self.waits.block(awaited, enough, timeout)
+        return list(islice(compress(refs, map(_is_ready, wanted)), count))
 
     def when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:
         with self.loop:

@@ -43,9 +43,9 @@ from headway.runtime.ray.introspection import RELOADS_VARIABLE, RayIntrospection
 from headway.runtime.ray.messages import ActorRequest, CancelRequest, DonateRequest
 from headway.runtime.ray.object_store import RayObjectStore, deserialize_ref
 from headway.runtime.ray.placement import RayPlacementGroups, poll_removal, ray_actor_options
-from headway.runtime.ray.remote_calls import RefWatcher, call_actor, error_value
+from headway.runtime.ray.remote_calls import RefWatcher, error_value
 from headway.runtime.ray.submission import RayTaskRecord, spares_children
-from headway.runtime.ray.transport import THREADS, ActorEndpoint, RayTransport
+from headway.runtime.ray.transport import THREADS, RayTransport
 from headway.runtime.ray.worker import BaseRayClient, RayActor, WorkerEnvironment, WorkerSetup
 from headway.runtime.refs import ObjectRef
 from headway.runtime.rpc.links import LocalLink
@@ -339,7 +339,7 @@ class RayCoordinator:
             error = actor.value if actor and type(actor.value) is SerializedError else ACTOR_GONE
             client.calls.on_actor_died(actor_id, error, None)
         else:
-            incarnation = call_actor(actor.serialized_ref, ActorEndpoint.incarnation)
+            incarnation = actor.serialized_ref.incarnation.remote()
             client.watcher.watch(incarnation, partial(self._located, actor_id))
 
     def fetch_object(self, id: int) -> None:

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 from threading import Thread
 from typing import Any, cast
 
@@ -72,7 +73,8 @@ class RayDispatcher:
         self._returning_large: set[str] = set()  # functions that have returned a large value
         self._window_demands: dict[ResourceDemand, ResourceDemand] = {}
         self._fitting: dict[ResourceDemand, bool] = {}
-        self._polling = False
+        self._awaited: set[int] = set()  # the inputs whose arrival will call `_input_ready`
+        self._will_submit = self._polling = False
         self._progressed = False  # whether a task has ended since the last poll
 
     def window_demand(self, demand: ResourceDemand) -> ResourceDemand:
@@ -103,7 +105,9 @@ class RayDispatcher:
             self._resize()
         missing = {ref.id: ref for ref in task.inputs if ref.value is None}
         self.scheduler.add(task, tuple(missing), time.monotonic())
-        for ref in missing.values():
+        for id in filterfalse(self._awaited.__contains__, missing):
+            self._awaited.add(id)
+            ref = missing[id]
             self._objects.when_ready(ref, partial(self._loop.soon, self._input_ready, ref))
         if task.urgency.deadline is not None:
             task.timer = self._loop.at(task.urgency.deadline, partial(self.stop, task, EXPIRED))
@@ -126,8 +130,15 @@ class RayDispatcher:
         elif task.state is not TaskState.IDLE:
             self._fail(task, error)
 
+    def _submit_soon(self) -> None:
+        """Submits after the results in hand have let their consumers join the queue, so that those
+        can share batches."""
+        if not self._will_submit:
+            self._will_submit = True
+            self._loop.soon(self.submit_ready)
+
     def submit_ready(self) -> None:
-        now = time.monotonic()
+        self._will_submit, now = False, time.monotonic()
         while task := self.scheduler.start_next(now):
             self._loop.cancel(task.timer)
             self._lending.choose(task)
@@ -144,12 +155,13 @@ class RayDispatcher:
             self._poll_soon()
 
     def _input_ready(self, ref: Ref) -> None:
+        self._awaited.remove(ref.id)
         if type(ref.value) is SerializedError:
             for task in self.scheduler.consumers(ref.id):
                 self._fail(task, ref.value)
         else:
             self.scheduler.resolve(ref.id, time.monotonic())
-            self.submit_ready()
+            self._submit_soon()
 
     def _submit(self, task: RayTaskRecord, last_seconds: float) -> None:
         spec, remote = task.spec, self._functions.remote
@@ -207,7 +219,7 @@ class RayDispatcher:
             self._fail(task, task.stop_error or error_value(outcome))
         else:
             self._handle_result(task, decode(outcome), contents)
-        self._loop.soon(self.submit_ready)  # after the task's consumers have joined the queue
+        self._submit_soon()
 
     def _handle_result(
         self, task: RayTaskRecord, result: TaskResult, contents: Contents = None
@@ -249,7 +261,7 @@ class RayDispatcher:
             elif task.state is TaskState.RUNNING:
                 self._remove(task)
                 self.add(task)
-        self._loop.soon(self.submit_ready)
+        self._submit_soon()
 
     def _fail(self, task: RayTaskRecord, error: SerializedError) -> None:
         self._finish(task, [error] * len(task.refs))

@@ -24,7 +24,7 @@ class CpuLending:
         self._watcher, self._window, self._pool = watcher, window, pool
         self._lenders = CpuLenders()
         self._borrowers: list[RayTaskRecord] = []
-        self._prepare: Any = ray.remote(num_cpus=0, enable_task_events=False)(worker.set_up)
+        self._prepare: Any = ray.remote(worker.set_up)
         self._environment: worker.WorkerEnvironment | None = None  # of the last bulk task
         self._is_preparing = False
 
@@ -37,8 +37,9 @@ class CpuLending:
     def choose(self, task: RayTaskRecord) -> None:
         """Sets the `lender` of a task that is about to be submitted."""
         task.lender, demand = None, task.demand
-        wants_only_cpus = demand.cpus and not (demand.custom or demand.place)
-        if not self._pool.bulk_cpus or task.bulk or not wants_only_cpus:
+        # Ray gives a borrower one OpenMP thread, which would slow a task that asked for several.
+        wants_one_cpu = 0 < demand.cpus <= UNIT and not (demand.custom or demand.place)
+        if not self._pool.bulk_cpus or task.bulk or not wants_one_cpu:
             return
         options = task.options
         runs_anywhere = (
@@ -65,7 +66,10 @@ class CpuLending:
             setup, runtime_env = self._environment
             self._is_preparing = True
             there = self._prepare.options(
-                scheduling_strategy=internals.prefer_node(node), runtime_env=runtime_env
+                num_cpus=0,
+                scheduling_strategy=internals.prefer_node(node),
+                runtime_env=runtime_env,
+                enable_task_events=False,
             )
             self._watcher.watch(there.remote(setup), self._prepared)
 

@@ -196,7 +196,7 @@ class PromiseActor:
     async def promise(self, id: int) -> Value:
         return cast(Value, await self._wait(id))
 
-    async def resolve(self, id: int, value: Value) -> None:
+    async def resolve(self, id: int, value: object) -> None:
         self._set(id, value)
 
     async def partial_results(self, batch_id: int) -> list[TaskResult] | None:

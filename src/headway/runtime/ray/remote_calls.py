@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from math import inf
 from threading import current_thread, main_thread
 from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
@@ -42,7 +41,7 @@ _ERROR_CLASSES: list[tuple[type[BaseException], type[exceptions.RayError]]] = [
 
 def call_actor(
     actor: ActorHandle[A],
-    method: Callable[Concatenate[A, P], Awaitable[R] | R],
+    method: Callable[Concatenate[A, P], Awaitable[R]],
     *args: P.args,
     **kwargs: P.kwargs,
 ) -> ray.ObjectRef[R]:
@@ -107,7 +106,7 @@ class RefWatcher:
         if (data := internals.read_bytes(ref)) is not None:
             self._deliver(ref, callback, data)
         else:
-            internals.on_completed(ref, partial(self.post, self._deliver, ref, callback))
+            internals.on_completed(ref, lambda read: self.post(self._deliver, ref, callback, read))
 
     def _deliver(self, ref: Any, callback: Callable[[Any], None], result: object) -> None:
         self._watched.pop(ref, None)

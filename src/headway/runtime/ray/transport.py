@@ -12,6 +12,7 @@ On one node, the same exchanges go through a socket, and none stays open. Those 
 large values still go through Ray, which must count and store them.
 """
 
+import pickle
 import secrets
 import socket
 import time
@@ -26,13 +27,12 @@ import ray
 from headway.runtime.core.client import CoreClient
 from headway.runtime.loop import Timer
 from headway.runtime.ray import internals, local_sockets
-from headway.runtime.ray.messages import Exchange, ExchangeReply
+from headway.runtime.ray.messages import ExchangeReply
 from headway.runtime.ray.object_store import PromiseActor, RayObjectStore, decode, encode
 from headway.runtime.ray.remote_calls import RefWatcher, call_actor
 from headway.runtime.rpc.links import Accept, Handlers, LinkMessage, MessageLink, Service
 from headway.runtime.rpc.messages import priority_of
 from headway.runtime.rpc.protocols import ActorCallerMessages, ActorServerMessages
-from headway.runtime.rpc.serialization import SerializedError
 from headway.runtime.rpc.sockets import SocketLink
 from headway.scheduling.slots import CONTROL, class_index
 
@@ -55,15 +55,6 @@ _EXCHANGE = "exchange"
 _CALL, _REPLY = ActorServerMessages.call.__name__, ActorCallerMessages.reply.__name__
 Answer: TypeAlias = "bytes | ExchangeReply | ray.ObjectRef[Any] | None"
 """A reply or a promise of one. None means that the actor has restarted, and must be found again."""
-
-
-class ActorEndpoint(Protocol):
-    """The methods that Ray calls on an actor's process. `RayActor` implements them."""
-
-    def incarnation(self) -> str | SerializedError:
-        """Names this life of the actor once it takes calls, or says why its constructor failed."""
-
-    def exchange(self, encoded: bytes | Exchange) -> Answer: ...
 
 
 class SocketCallerMessages(Protocol):
@@ -305,8 +296,7 @@ class _SocketCaller:
 
     def exchange(self, encoded: bytes) -> None:
         assert self._link
-        _, _, number, messages = decode(encoded)
-        self._link.receive(number, messages)
+        self._link.receive(*pickle.loads(encoded)[2:])
 
     def _lost(self) -> None:
         if self._link:
@@ -338,7 +328,7 @@ class RayTransport:
         link = self._links.pop(address, None)
         if link is None or not link.is_idle:
             link = _CallerLink(self, actor_id, address, handlers)
-            is_local = self.uses_sockets and address.endswith(self.client.node)
+            is_local = self.uses_sockets and address.endswith(_own_node())
             if is_local and (sock := local_sockets.connect(address)):
                 link.use_socket(sock)
         link.lost, self._links[address] = lost, link
@@ -351,7 +341,7 @@ class RayTransport:
     def listen(
         self, called: Callable[[Accept], object], *, is_routed: bool
     ) -> "RayTransport | None":
-        self._called, self.incarnation = called, f"{secrets.token_hex(8)}-{self.client.node}"
+        self._called, self.incarnation = called, f"{secrets.token_hex(8)}-{_own_node()}"
         local_sockets.listen(self.loop, self.incarnation, partial(_SocketCaller, self))
         self.client.coordinator.actor_listening(self.incarnation)
         return self if is_routed else None
@@ -372,7 +362,9 @@ class RayTransport:
             link.open_exchange(answer.put)
             if link.answer_with and len(self._held) >= MAX_HELD_THREADS[link.priority_class]:
                 promises, id = self._store.promise_actor, self.client.objects.new_id()
-                link.answer_with = partial(call_actor, promises, PromiseActor.resolve, id)
+                link.answer_with = lambda reply: call_actor(
+                    promises, PromiseActor.resolve, id, reply
+                )
                 return call_actor(promises, PromiseActor.promise, id)
             self._held.add(answer)
         try:
@@ -398,3 +390,7 @@ class RayTransport:
             link.check_caller()
         busy = any(link.is_busy for link in self._callers.values())
         self._timer = self.loop.at(time.monotonic() + CHECK_SECONDS, self._check) if busy else None
+
+
+def _own_node() -> str:
+    return ray.get_runtime_context().get_node_id()

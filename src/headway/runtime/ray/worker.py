@@ -73,6 +73,10 @@ class BaseRayClient(CoreClient, ABC):
     actor_started: Future[str | SerializedError]
     """In an actor's process: gets the actor's incarnation, or its constructor's error."""
 
+    @property
+    @abstractmethod
+    def node(self) -> str: ...
+
     @abstractmethod
     def work_for(self, namespace: str, environment: WorkerEnvironment) -> None:
         """Makes what this worker submits belong to the driver whose code it runs."""
@@ -229,7 +233,7 @@ def _execute(task: TaskRequest) -> Iterator[TaskEvent]:
 
 
 class RayActor:
-    """The threaded Ray actor around a user's actor. Implements `ActorEndpoint`.
+    """The threaded Ray actor around a user's actor.
 
     The user's code runs on other threads, so an arriving call always reaches the mailbox at once.
     """
@@ -250,6 +254,7 @@ class RayActor:
         Thread(target=host, name="headway-actor", daemon=True).start()
 
     def incarnation(self) -> str | SerializedError:
+        """Names this life of the actor once it takes calls, or says why its constructor failed."""
         outcome = self._client.actor_started.result()
         return outcome if isinstance(outcome, str) else actor_failed(self._name, outcome)
 
