@@ -8,7 +8,10 @@ import pytest
 from headway.cli.config import ServeConfig
 from headway.exceptions import InvalidRequest
 from tests.cli.test_serve import only_error
-from tests.server.process import run_headway, serving_all
+from tests.runtime.conftest import runtime
+from tests.server.process import PATIENCE, run_headway, serving_all
+
+__all__ = ["runtime"]
 
 APP = """
 from __future__ import annotations
@@ -116,7 +119,8 @@ def change(folder, old, new):
 def test_a_config_file_builds_each_app_with_its_own_options_and_variables(folder):
     targets = "config.yaml", "shop:plain", "apples=3", "note=a=b"
     with serving_all(*targets, cwd=folder) as server:
-        assert not server.url.endswith(":8000")  # a flag wins over the file
+        server.http.base_url = server.http.base_url.join("/")  # without the first app's prefix
+        assert server.http.base_url.port != 8000  # a flag wins over the file
         assert server.http.post("/north", json=1).json() == [
             [3, "Tromsø"],
             10,
@@ -130,6 +134,21 @@ def test_a_config_file_builds_each_app_with_its_own_options_and_variables(folder
         assert len(server.replicas("Till_1")) == 2
         (line,) = map(json.loads, server.log().splitlines())
         assert (line["message"], line["application"]) == ("a sale", "north")
+
+
+@pytest.mark.parametrize("runtime", ["ray"], indirect=True)
+def test_a_config_file_runs_on_a_cluster(folder, runtime):
+    config = """
+    applications:
+    - {name: a, import_path: "shop:app", runtime_env: {env_vars: {TOWN: Oslo}}, route_prefix: /a}
+    - {name: b, import_path: "shop:app", runtime_env: {env_vars: {TOWN: Bodø}}, route_prefix: /b}
+    """
+    (folder / "config.yaml").write_text(config)
+    with serving_all("config.yaml", "--address", runtime.address, cwd=folder) as server:
+        urls = [server.http.base_url.join(prefix) for prefix in ("/a", "/b")]
+        assert [server.http.post(url, json=1).json()[0] for url in urls] == ["Oslo", "Bodø"]
+        server.process.terminate()  # which deletes its apps
+        assert server.process.wait(PATIENCE) == 0
 
 
 def test_a_config_file_sets_the_port_and_the_timeout(folder):

@@ -57,6 +57,7 @@ def test_a_restarted_controller_keeps_the_replicas_and_mends_later_deaths():
     eventually(deaths)
     assert replicas("Service") == [kept, lost]
     assert serve.status()["apps"] == [{"name": "app", "route_prefix": "/here"}]
+    assert serve.status().applications["app"].status == "RUNNING"
     os.kill(lost, signal.SIGKILL)
     eventually(lambda: len(now := replicas("Service")) == 2 and lost not in now)
     assert deaths() == [("controller", "its process died"), ("Service", "its process died")]

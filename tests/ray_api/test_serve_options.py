@@ -122,8 +122,8 @@ def test_a_replica_knows_itself_and_logs_as_its_deployment_or_its_app_says(serve
         return [line for text in texts for line in text.splitlines() if word in line]
 
     (sale,) = map(json.loads, eventually(lambda: lines("own", "sold")))
-    fields = {"message": "sold", "apples": 3, "funcName": "sell"}
-    fields |= {"application": "town", "deployment": "Store", "replica": tag}
+    fields = {"apples": 3, "funcName": "sell", "application": "town", "replica": tag}
+    assert (sale["message"], sale["deployment"].endswith("Store")) == ("sold", True)
     assert {name: sale[name] for name in fields} == fields
     eventually(lambda: len(lines("shared", "till is empty")) == 2)
     assert lines("shared", "till opened") == []

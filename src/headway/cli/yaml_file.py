@@ -71,7 +71,8 @@ class YamlFile:
         try:
             yield
         except InvalidRequest as error:
-            raise self.error(str(error), *steps, key=error.field) from None
+            key = error.field and error.field.rpartition(".")[2]
+            raise self.error(str(error), *steps, key=key) from None
 
 
 def _children(node: Node | None) -> dict[Step, tuple[int, Node]]:

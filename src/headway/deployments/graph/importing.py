@@ -100,7 +100,7 @@ def _as_annotated(builder: Builder, name: str, arguments: Mapping[str, Any], tar
         error = errors.errors()[0]
         key = ".".join(map(str, error["loc"]))
         subject = f"the argument {key}" if key else "the arguments"
-        raise InvalidRequest(f"{subject} of {target}: {error['msg']}", key.split(".")[0]) from None
+        raise InvalidRequest(f"{subject} of {target}: {error['msg']}", f"args.{key}") from None
 
 
 def _failure(action: str, error: Exception) -> DeploymentFailedError:
