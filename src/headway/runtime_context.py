@@ -3,7 +3,7 @@
 from typing import Any
 
 from headway.runtime.api.configs import RuntimeEnv
-from headway.runtime.api.remote import ActorHandle
+from headway.runtime.api.remote import ActorHandle, WeakActorHandle
 from headway.runtime.assignment import Assignment, unpack_assignment
 from headway.runtime.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID
 from headway.runtime.introspection import Introspection, OwnActor
@@ -93,8 +93,11 @@ class RuntimeContext:
 
     @property
     def current_actor(self) -> ActorHandle:
-        """A handle to this actor. Raises `RuntimeError` outside one."""
-        return ActorHandle(*_own_actor("current_actor").handle)
+        """A handle to this actor, which does not keep it alive. Raises `RuntimeError` outside."""
+        backend, ((ref, interface), name, _) = current_backend(), _own_actor("current_actor")
+        if backend.is_cluster:  # the ref holds Ray's own handle, which is weak
+            return ActorHandle(ref, interface)
+        return WeakActorHandle(backend.address, int(ref.hex(), 16), name, self.namespace, interface)
 
     @property
     def was_current_actor_reconstructed(self) -> bool:

@@ -12,16 +12,20 @@ def test_a_handle_calls_the_classs_methods_and_rays_own(ray, load):
     @ray.remote
     class Job:
         def __init__(self):
-            self.done = False
+            self.done = self.steps = False
 
         def done(self):
             return "the method"
+
+        def steps(self):
+            yield "step"
 
     job = Job.remote()
     assert isinstance(job, load("actor").ActorHandle)
     assert ray.actor.ActorHandle[Job] is not None
     assert ray.get(job.__ray_ready__.remote()) is True
     assert ray.get(job.done.remote()) == "the method"
+    assert ray.get(list(ray.get(job.steps.options(num_returns="dynamic").remote()))) == ["step"]
     read = job.__ray_call__.remote(lambda self, a, b: (self.done, a, b), ray.put(1), b=2)
     assert ray.get(read) == (False, 1, 2)
 
@@ -46,10 +50,33 @@ def test_an_async_actor_awaits_its_constructor_and_passes_a_call_that_is_not_rea
     blocked = box.add.remote(box.count.remote())  # which needs the call after it
     box.add.remote("second")
     assert ray.get(blocked) == ["first", "second", 2]
+    with pytest.raises(ValueError, match="allow_out_of_order_execution"):
+        Box.options(allow_out_of_order_execution=False).remote("first")
+
+
+def test_a_call_that_waits_for_its_argument_fails_with_its_actor(ray, gate):
+    @ray.remote
+    class Echo:
+        async def echo(self, value):
+            return value
+
+    echo, late = Echo.remote(), ray.remote(lambda: gate.wait()).remote()
+    waiting = echo.echo.remote(late)
+    assert ray.get(echo.echo.remote(1)) == 1
+    ray.kill(echo)
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(waiting)
+    gate.open()
+    ray.get(late)
 
 
 @pytest.mark.parametrize(
-    ("options", "order"), [({}, ["slow", "ready"]), ({"max_concurrency": 2}, ["ready", "slow"])]
+    ("options", "order"),
+    [
+        ({}, ["slow", "ready"]),
+        ({"max_concurrency": 2}, ["ready", "slow"]),
+        ({"allow_out_of_order_execution": True}, ["ready", "slow"]),
+    ],
 )
 def test_only_an_actor_with_one_thread_waits_for_an_earlier_calls_argument(
     ray, gate, options, order
@@ -69,12 +96,13 @@ def test_only_an_actor_with_one_thread_waits_for_an_earlier_calls_argument(
     assert max(ray.get([slow, ready]), key=len) == order
 
 
-def test_a_handle_from_get_actor_does_not_keep_the_actor_alive(ray):
+def test_a_handle_from_get_actor_or_current_actor_does_not_keep_the_actor_alive(ray):
     @ray.remote
     class Counter:
         count = 0
 
         def add(self):
+            self.itself = ray.get_runtime_context().current_actor
             self.count += 1
             return self.count
 
@@ -129,6 +157,38 @@ def test_an_actor_that_ends_itself_is_not_restarted(ray, how, tmp_path):
         ray.get(worker.echo.remote(2))
     assert ray.get(ray.remote(resources={"disk": 1})(lambda: "freed").remote()) == "freed"
     assert sorted(path.name[:7] for path in tmp_path.iterdir()) == ["shut-do", "started"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_actor_that_ends_itself_finishes_its_other_running_calls(ray, gate, is_async):
+    class Worker:
+        def work(self):
+            gate.wait()
+            return "finished"
+
+        def leave(self):
+            ray.actor.exit_actor()
+
+    class AsyncWorker(Worker):
+        async def work(self):
+            return await asyncio.to_thread(Worker.work, self)
+
+    worker = ray.remote(max_concurrency=2)(AsyncWorker if is_async else Worker).remote()
+    working = worker.work.remote()
+    gate.waiters()
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(worker.leave.remote())
+    gate.open()
+    assert ray.get(working) == "finished"
+    eventually(lambda: is_dead(ray, worker))
+
+
+def is_dead(ray, actor):
+    try:
+        ray.get(actor.__ray_ready__.remote())
+    except ray.exceptions.RayActorError as error:
+        return isinstance(error, ray.exceptions.ActorDiedError)
+    return False
 
 
 def test_exit_actor_is_refused_outside_an_actor(ray):

@@ -343,7 +343,8 @@ def submit_the_pinned_items(pools, gate):
 def test_all_pools_of_an_actor_share_one_order(gate, sender, cls):
     if sender == "fork" and current_backend().is_cluster:
         pytest.skip("Ray cannot be used after a fork")
-    pools = headway.remote(cls).remote(gate)
+    created = headway.remote(name="pools")(cls).remote(gate)
+    pools = headway.get_actor("pools") if cls is AsyncPools else created  # both kinds of handle
     if sender == "task":
         headway.get(headway.remote(submit_the_pinned_items).remote(pools, gate))
     else:
@@ -463,3 +464,17 @@ def test_a_batch_function_still_works_after_every_task_of_its_loop_was_cancelled
         return await echo("later")
 
     assert asyncio.run(main()) == "later"
+
+
+def test_an_item_that_its_pool_refuses_is_answered_though_the_method_is_retried():
+    @headway.remote(max_task_retries=1)
+    class Model:
+        @headway.method(retry_exceptions=True)
+        @headway.batch(max_batch_size=4, batch_size_fn=lambda texts: sum(map(len, texts)))
+        def echo(self, texts):
+            return texts
+
+    model = Model.remote()
+    with pytest.raises(ValueError, match="max_batch_size"):
+        headway.get(model.echo.remote("harbour"))
+    assert headway.get(model.echo.remote("tide")) == "tide"

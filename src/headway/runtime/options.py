@@ -385,8 +385,6 @@ class ActorOptions(ResourceOptions):
     all_cores: bool = field(default=False, repr=False)
     """Leaves the actor's thread pools as large as the machine, whatever CPUs it reserves."""
 
-    _NO_EFFECT = frozenset({"_labels", "allow_out_of_order_execution"})
-
     def under(self, parent: Assignment) -> Self:
         """System actors and replicas belong to no task, so they inherit nothing."""
         return self if self.pinned or self.environment else super().under(parent)

@@ -206,13 +206,14 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
     """Finds a living actor by its name, or raises `ValueError`."""
     check_option("name", name)
     check_options({"namespace": namespace})
-    found = current_backend().find_actor(name, namespace)
+    backend = current_backend()
+    found = backend.find_actor(name, namespace)
     if found is None:
         where = "this program's namespace" if namespace is None else f"the namespace {namespace!r}"
         raise InvalidRequest(f"no actor is named {name!r} in {where}", "name")
     ref, interface = found
     id = int(ref.hex(), 16)
-    return WeakActorHandle(id, name, namespace or current_backend().namespace, interface)
+    return WeakActorHandle(backend.address, id, name, namespace or backend.namespace, interface)
 
 
 def cluster_resources() -> dict[str, float]:

@@ -118,10 +118,15 @@ class ActorClass:
 
     def _describe_methods(self) -> dict[str, MethodSpec]:
         actor = self._options
-        out_of_order = actor.allow_out_of_order_execution
-        if out_of_order is None:
-            out_of_order = signatures.is_async_class(self._cls) or (actor.max_concurrency or 1) > 1
-        defaults = MethodOptions(max_task_retries=actor.max_task_retries, in_order=not out_of_order)
+        is_concurrent = signatures.is_async_class(self._cls) or (actor.max_concurrency or 1) > 1
+        if is_concurrent and actor.allow_out_of_order_execution is False:
+            raise InvalidRequest(
+                f"allow_out_of_order_execution cannot be False for {self._code.name}, which is "
+                "async or has several threads",
+                "allow_out_of_order_execution",
+            )
+        in_order = not (is_concurrent or actor.allow_out_of_order_execution)
+        defaults = MethodOptions(max_task_retries=actor.max_task_retries, in_order=in_order)
         methods = dict.fromkeys(signatures.BUILT_IN_METHODS, MethodSpec(defaults, None))
         for name, function in signatures.methods_of(self._cls).items():
             returns = {"num_returns": "streaming"} if signatures.is_generator(function) else {}
@@ -181,9 +186,12 @@ class ActorHandle:
 
 
 class WeakActorHandle(ActorHandle):
-    """What `get_actor` returns. As in Ray, it does not keep the actor alive."""
+    """From `get_actor` or `current_actor`. As in Ray, it does not keep the actor alive."""
 
-    def __init__(self, id: int, name: str, namespace: str, interface: ActorInterface) -> None:
+    def __init__(
+        self, address: str, id: int, name: str, namespace: str, interface: ActorInterface
+    ) -> None:
+        self._address = address  # which a process that has no runtime joins
         self._identity = id, name, namespace
         self._interface = interface
         self._weak_ref: ObjectRef | None = None
@@ -192,7 +200,7 @@ class WeakActorHandle(ActorHandle):
     @property
     def _ref(self) -> ObjectRef:  # type: ignore[override]
         """This process's counted ref if it has one, so that the actor outlasts the calls made."""
-        backend = current_backend()
+        backend = current_backend(self._address)
         if held := backend.held_actor(self._identity[0]):
             return held
         self._weak_ref = self._weak_ref or backend.weak_actor(*self._identity)
@@ -210,7 +218,7 @@ class WeakActorHandle(ActorHandle):
         return found
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WeakActorHandle, (*self._identity, self._interface)
+        return WeakActorHandle, (self._address, *self._identity, self._interface)
 
 
 class ActorMethod:

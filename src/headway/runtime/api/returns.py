@@ -54,7 +54,8 @@ def collect_task(
 
 
 def _collect_method(instance: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return collect_task(name, getattr(instance, name), *args, **kwargs)
+    method = inspect.getattr_static(type(instance), name).__get__(instance, type(instance))
+    return collect_task(name, method, *args, **kwargs)
 
 
 async def _collect_async(name: str, items: Any, retried: _Retried) -> DynamicObjectRefGenerator:
@@ -81,5 +82,5 @@ def _failed_ref(name: str, error: Exception) -> ObjectRef:
 
 def _retried(options: TaskOptions | MethodOptions) -> _Retried:
     """These exceptions fail the whole task, since that is what makes it run again."""
-    classes = getattr(options, "retry_exceptions", False)
+    classes = options.retry_exceptions
     return (Exception,) if classes is True else tuple(classes or ())

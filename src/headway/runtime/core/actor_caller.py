@@ -48,7 +48,7 @@ class OutgoingCall:
     actor: Ref | None = None
     """None until the call's route has chosen an actor."""
     destination: Ref | None = None
-    """The actor of a call that waits for its inputs outside the channel, so later calls pass it."""
+    """The actor of a call that is parked in its channel."""
     options: CallOptions | None = None
     offered: bool = False
     """Whether the route has been offered the call, which happens once its inputs are ready."""
@@ -91,6 +91,8 @@ class ActorChannel:
         self.load: Sequence[int] = (0, 0, 0)
         self.held: dict[int, OutgoingCall] = {}  # not sent yet, in order
         self.sent: dict[int, OutgoingCall] = {}
+        self.parked: dict[int, OutgoingCall] = {}
+        """The calls that wait for their inputs out of order, so that later calls pass them."""
         self.unreachable_since: float | None = None
         """Set while this process cannot connect to the actor, which may still be alive."""
         self._held_priorities = Counter[float]()
@@ -169,8 +171,8 @@ _RESTARTED = SerializedError.of(
 class ActorCaller:
     """Sends this process's actor calls, and settles their refs. Implements `CallDispatcher`.
 
-    An unfinished call is waiting in its route, held in an `ActorChannel`, or sent. All methods need
-    the loop's lock held.
+    An unfinished call is waiting in its route, parked or held in an `ActorChannel`, or sent. All
+    methods need the loop's lock held.
     """
 
     def __init__(self, objects: ObjectTable, transport: Transport, peer_id: int) -> None:
@@ -201,6 +203,7 @@ class ActorCaller:
                 self._objects.when_ready(ref, partial(self._loop.soon, self._advance, call))
         if actor and not in_order and any(ref.value is None for ref in call.inputs):
             call.destination = actor
+            (self._channels.get(actor.id) or self._open(actor.id)).parked[call.id] = call
             self._start_timer(call)
         elif actor:
             self.dispatch(call, actor)
@@ -283,6 +286,7 @@ class ActorCaller:
         for channel in self._channels.values():
             channel.held.clear()
             channel.sent.clear()
+            channel.parked.clear()
 
     def on_refs_confirmed(self, call_id: int) -> None:
         if call := self.unfinished.get(call_id):
@@ -339,7 +343,7 @@ class ActorCaller:
         if (channel := self._channels.pop(actor_id, None)) is None:
             return
         started = frozenset(channel.sent) if started is None else started
-        calls = [*channel.sent.values(), *channel.held.values()]
+        calls = [*channel.sent.values(), *channel.held.values(), *channel.parked.values()]
         channel.held.clear()
         for call in calls:
             if call.route and not call.cancelled:
@@ -379,6 +383,7 @@ class ActorCaller:
             self._flush(self._channels[call.actor.id])
         elif call.destination:
             if call.is_ready or _first_error(call):
+                del self._channels[call.destination.id].parked[call.id]
                 self.dispatch(call, call.destination)
         elif not call.offered:
             self._offer(call)
@@ -429,6 +434,8 @@ class ActorCaller:
             channel = self._channels[call.actor.id]
             channel.unhold(call)
             self._loop.soon(self._flush, channel)
+        elif call.destination:
+            del self._channels[call.destination.id].parked[call.id]
         elif call.route and call.route_state is not None:
             call.route.withdraw(call)
         _report_hold(call)

@@ -25,6 +25,9 @@ from headway.scheduling.slots import CONTROL
 from headway.telemetry import tracing
 from headway.urgency import adopt_urgency
 
+_IDLE_CHECK_SECONDS = 0.02
+"""How often an actor that has ended itself looks whether its other calls have finished."""
+
 
 def host_actor(client: CoreClient, init: ActorInit, inputs: list[Value]) -> NoReturn:
     """Constructs an actor, whose class is `inputs[0]`, and serves it until the process ends."""
@@ -118,6 +121,12 @@ class HostedActor:
             os._exit(1)
         self.server.close(actor_died(self._class_name, EXITED))
         with self.client.loop:
+            self._dismiss_when_idle()
+
+    def _dismiss_when_idle(self) -> None:
+        if self.server.has_running:
+            self.client.loop.at(time.monotonic() + _IDLE_CHECK_SECONDS, self._dismiss_when_idle)
+        else:
             self.client.when_dismissed = None
             self._dismiss()
 

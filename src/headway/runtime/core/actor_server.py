@@ -21,7 +21,7 @@ from headway.runtime.rpc.links import Accept, LoadReporter, bind
 from headway.runtime.rpc.messages import STREAMING, PackedCall, unpack_urgency
 from headway.runtime.rpc.protocols import ACTOR_CALLER, ACTOR_SERVER
 from headway.runtime.rpc.serialization import SerializedError, Value, needs_counting, refs_in
-from headway.runtime.scope import Delays, TaskScope, Waited
+from headway.runtime.scope import Delays, TaskScope, Waited, current_scope
 from headway.scheduling.slots import CONTROL, Slots
 from headway.scheduling.starvation import Starvation
 from headway.scheduling.tasks.mailbox import Mailbox, QueuedCall
@@ -128,7 +128,7 @@ class ActorServer:
         self.pools = pools
         self.groups = {name: ConcurrencyGroup(client, pools) for name in groups}
         self.death: SerializedError | None = None
-        """Set once the actor has ended itself. It is then the reply to every call."""
+        """Set once the actor has ended itself. It is then the reply to every new call."""
         self._client = client
         self._loop = client.loop
         self._unstarted: dict[int, IncomingCall] = {}  # whoever pops a call from here answers it
@@ -140,6 +140,10 @@ class ActorServer:
     @property
     def has_unstarted(self) -> bool:
         return bool(self._unstarted)
+
+    @property
+    def has_running(self) -> bool:
+        return bool(self._started)
 
     def has_delivered(self) -> bool:
         return self._load is None or self._load.has_delivered()
@@ -154,10 +158,11 @@ class ActorServer:
             self._load = self._client.transport.listen(connected, is_routed=is_routed)
 
     def close(self, death: SerializedError) -> None:
-        """Fails the unanswered calls, and all that come later."""
+        """Fails the current call, and all that have not started. As in Ray, the others finish."""
         with self._loop:
             for call in list(self._started.values()):
-                self._stop(call, death)
+                if call.scope is current_scope.get():
+                    self._stop(call, death)
             for call in list(self._unstarted.values()):
                 self._drop(call, death)
             self.death = death
@@ -191,13 +196,7 @@ class ActorServer:
     def fail(self, call: IncomingCall, error: BaseException) -> None:
         if call.cancelled:
             self._stop(call, CANCELLED)
-        elif call.retry and isinstance(error, pickle.loads(call.retry[0])):
-            with self._loop:
-                if self._started.pop(call.id, None) is None:  # `close` has answered it
-                    return
-                self._loop.cancel(call.timer)
-                self.on_call(call.caller, call.retry[1])
-        else:
+        elif not self._retry(call, error):
             self.reply(call, pack_error(call.method, error, call.returns), _outcome_of(error))
 
     def is_unanswered(self, call: IncomingCall) -> bool:
@@ -206,7 +205,7 @@ class ActorServer:
     def reply(self, call: IncomingCall, results: list[Value], outcome: RequestOutcome) -> None:
         client, waits = self._client, _waited(call) if call.scope.delays else None
         with self._loop:
-            if self.death:
+            if self.death and call.id not in self._started:  # `close` has answered it
                 return
             self._started.pop(call.id, None)
             if call.timer:
@@ -319,6 +318,17 @@ class ActorServer:
         for call in [*self._unstarted.values(), *self._started.values()]:
             if call.caller is caller and (self._load or call.returns == STREAMING):
                 self.on_cancel(call.id, recursive=True)
+
+    def _retry(self, call: IncomingCall, error: BaseException) -> bool:
+        """Queues a call again, and returns true, if it ran and may be retried after `error`."""
+        if not (call.retry and isinstance(error, pickle.loads(call.retry[0]))):
+            return False
+        with self._loop:
+            if self._started.pop(call.id, None) is None:
+                return False
+            self._loop.cancel(call.timer)
+            self.on_call(call.caller, call.retry[1])
+        return True
 
     def _post(self, caller: CallerConnection, id: int, payload: bytes) -> None:
         with self._loop:
