@@ -110,7 +110,7 @@ class ActorUnavailableError(RayActorError):
 
 
 class AsyncioActorExit(RayError):
-    """Ends an async actor from inside."""
+    """Never raised: `exit_actor` raises `SystemExit` in an async actor too."""
 
 
 class ActorAlreadyExistsError(InvalidRequest, RayError):
@@ -118,7 +118,7 @@ class ActorAlreadyExistsError(InvalidRequest, RayError):
 
 
 class PendingCallsLimitExceeded(RayError):
-    """A handle has `max_pending_calls` calls that have not ended."""
+    """Never raised, since `max_pending_calls` is refused."""
 
 
 class WorkerCrashedError(RayError):
@@ -126,11 +126,11 @@ class WorkerCrashedError(RayError):
 
 
 class NodeDiedError(RayError):
-    """The node that ran the work died."""
+    """Never raised: a task that dies with its node raises `WorkerCrashedError`."""
 
 
 class LocalRayletDiedError(RayError):
-    """Ray's own process on the work's node died."""
+    """Never raised, like `NodeDiedError`."""
 
 
 class TaskCancelledError(RayError):
@@ -182,11 +182,11 @@ class OwnerDiedError(ObjectLostError):
 
 
 class ObjectFetchTimedOutError(ObjectLostError):
-    """A value did not arrive from its node in time."""
+    """Never raised: a value that does not arrive from its node raises `ObjectLostError`."""
 
 
 class ObjectReconstructionFailedError(ObjectLostError):
-    """A value was lost with its node, and its task could not be run again."""
+    """Never raised: a value that cannot be made again raises `ObjectLostError`."""
 
 
 class ObjectStoreFullError(RayError, OutOfMemoryError):

@@ -59,8 +59,16 @@ def test_a_program_runs_the_code_that_it_ships(address, tmp_path):
     assert headway.cluster_status()["usage"]["CPU"][1] == 2
 
 
-def test_an_embedded_runtime_takes_variables_and_nothing_else():
-    assert "working_dir needs" in refusal(InvalidRequest, runtime_env={"working_dir": "."})
+def test_an_embedded_runtime_takes_variables_and_local_code_and_nothing_else(tmp_path):
+    (tmp_path / "wheel.whl").touch()
+    for key, value, problem in [
+        ("pip", ["emoji"], 'needs backend="ray"'),
+        ("working_dir", "s3://bucket/code.zip", "must be a local folder"),
+        ("working_dir", tmp_path / "absent", "must be a local folder"),
+        ("py_modules", str(tmp_path), "must be a list"),
+        ("py_modules", [tmp_path / "wheel.whl"], "must be modules"),
+    ]:
+        assert f"{key} {problem}" in refusal(InvalidRequest, runtime_env={key: value})
 
     @headway.remote(runtime_env={"env_vars": {"OWN": "b"}})
     class Reader:

@@ -193,3 +193,36 @@ def test_init_takes_a_job_config_and_returns_its_address(program):
         print(ray.is_initialized())
     """)
     assert lines == ["True", "True", "shop teal", "False"]
+
+
+def test_a_programs_workers_get_its_working_dir_and_py_modules(program, tmp_path):
+    for name, text in {
+        "project/local.py": "NAME = 'local'",
+        "project/data.txt": "data",
+        "library/package/__init__.py": "NAME = 'package'",
+        "library/single.py": "NAME = 'single'",
+        "library/neighbour.py": "",
+        "imported/__init__.py": "",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    lines = program(f"""
+        import importlib.util, os, imported
+        os.chdir({str(tmp_path)!r})
+        modules = ["library/package/", "library/single.py", imported]
+        ray.init(ADDRESS, runtime_env={{"working_dir": "project", "py_modules": modules}})
+
+        def look():
+            import imported, local, package, single
+            names = local.NAME, package.NAME, single.NAME, open("data.txt").read()
+            return *names, importlib.util.find_spec("neighbour")
+
+        @ray.remote
+        class Parent:
+            def look(self):
+                return look() + ray.get(ray.remote(look).remote())
+
+        parent = Parent.remote()
+        print(*ray.get(parent.look.remote()))
+    """)
+    assert lines == ["local package single data None local package single data None"]

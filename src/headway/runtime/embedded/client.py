@@ -18,6 +18,7 @@ from headway.runtime.core.driver_config import DriverConfigWatcher, current_conf
 from headway.runtime.core.objects import Ref
 from headway.runtime.embedded.introspection import EmbeddedIntrospection, node_id
 from headway.runtime.embedded.object_store import SharedMemoryStore
+from headway.runtime.embedded.program_code import CODE_KEYS, ProgramCode
 from headway.runtime.embedded.transport import SocketTransport
 from headway.runtime.ids import JobID, PlacementGroupID
 from headway.runtime.loop import Loop
@@ -71,7 +72,9 @@ class EmbeddedClient(CoreClient):
         self.groups = EmbeddedGroups(self)
         self.after_shutdown: Callable[[], None] = lambda: None
         job = driver.job if driver else JobID.of(peer_id).hex()
-        variables = driver.variables if driver else env_vars(program.runtime_env)
+        variables = driver.variables if driver else variables_of(program.runtime_env)
+        code = ProgramCode.of(program.runtime_env)
+        self._working_dir, self._import_path = code.working_dir, code.import_path(self.scratch)
         self.introspection = EmbeddedIntrospection(
             self, self.requests, peer_id, job, namespace, variables
         )
@@ -176,7 +179,12 @@ class EmbeddedClient(CoreClient):
 
     def _with_program(self, config: DriverConfig) -> DriverConfig:
         introspection = self.introspection
-        return config._replace(job=introspection.job_id(), variables=introspection.variables())
+        return config._replace(
+            path=[*self._import_path, *config.path],
+            working_dir=str(self._working_dir) if self._working_dir else config.working_dir,
+            job=introspection.job_id(),
+            variables=introspection.variables(),
+        )
 
     def _borrow_actor(self, id: int, interface: ActorInterface) -> ActorInfo:
         """Swaps the reference that came with the coordinator's response for an ordinary one."""
@@ -216,11 +224,18 @@ class _ClientHandlers(CallerHandlers):
 
 
 def env_vars(runtime_env: Mapping[str, Any] | None) -> dict[str, str]:
-    """The only part of a `runtime_env` that this backend supports."""
+    """The only part of a task's or an actor's `runtime_env` that this backend supports."""
     for key, value in (runtime_env or {}).items():
         if value and key not in ("env_vars", "config", "excludes"):  # the last two only tune others
             raise InvalidRequest(f'runtime_env\'s {key} needs backend="ray"', "runtime_env")
     return dict(variables_of(runtime_env))
+
+
+def check_program(program: ProgramOptions) -> None:
+    """Refuses what this backend does not support of a whole program's `runtime_env`."""
+    given = program.runtime_env or {}
+    env_vars({key: value for key, value in given.items() if key not in CODE_KEYS})
+    ProgramCode.of(given)
 
 
 @dataclass

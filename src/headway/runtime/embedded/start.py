@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from headway.exceptions import InvalidRequest, RaySystemError
-from headway.runtime.embedded.client import EmbeddedClient, env_vars
+from headway.runtime.embedded.client import EmbeddedClient, check_program
 from headway.runtime.embedded.launcher_client import LauncherClient
 from headway.runtime.embedded.object_store import SharedMemoryStore
 from headway.runtime.embedded.spill_folder import create_spill_folder
@@ -33,7 +33,7 @@ _SOCKET = "sock"
 
 
 def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
-    env_vars(program.runtime_env)  # refuses what is not supported, before anything starts
+    check_program(program)  # before anything starts
     allow_many_files()
     spill_folder = create_spill_folder(options.object_spilling_directory)
     # The folder holds the sockets and the object store. Only its user can enter it.
@@ -68,7 +68,7 @@ def start(options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
 
 def attach(address: str, options: RuntimeOptions, program: ProgramOptions) -> EmbeddedClient:
     options.refuse_all_but()
-    env_vars(program.runtime_env)  # refuses what is not supported, before anything starts
+    check_program(program)  # before anything starts
     allow_many_files()
     try:
         sock = connect(address, CONNECT_SECONDS)
