@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from headway.deployments.replica.models import ReplicaModels
 from headway.exceptions import InvalidRequest
 from headway.runtime.routing import current_model_id
 from headway.validation.values import int_rule
@@ -47,6 +46,8 @@ def get_multiplexed_model_id() -> str:
 
 
 async def _get_model(function: Any, capacity: int, arguments: tuple[Any, ...]) -> Any:
+    from headway.deployments.replica.models import ReplicaModels  # asyncio is slow to import
+
     if ReplicaModels.current is None:
         raise RuntimeError("a @serve.multiplexed function works only inside a deployment")
     self_count = int(len(arguments) > 1 and not isinstance(arguments[0], str))

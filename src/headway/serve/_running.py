@@ -1,6 +1,5 @@
 """Starts and stops Serve and its apps. The HTTP server is imported only if there is a port."""
 
-import asyncio
 import logging
 import signal
 import threading
@@ -179,6 +178,8 @@ def shutdown() -> None:
 
 async def shutdown_async() -> None:
     """`shutdown`, without blocking the event loop."""
+    import asyncio  # slow to import, and a program that awaits nothing need not
+
     await asyncio.to_thread(shutdown)
 
 

@@ -9,20 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from headway.deployments.errors import InvalidApp
-from headway.deployments.graph.execution import (
-    INPUT,
-    GraphHandle,
-    GraphStep,
-    Placeholder,
-)
-from headway.deployments.graph.nodes import (
-    Application,
-    CallNode,
-    Deployment,
-    GraphNode,
-    InputNode,
-    method_of,
-)
+from headway.deployments.graph.execution import INPUT, GraphHandle, GraphStep, Placeholder
+from headway.deployments.graph.nodes import Application, CallNode, Deployment, method_of
 from headway.deployments.graph.pickling import dumps, fingerprint
 from headway.deployments.options import MAX_ONGOING_REQUESTS
 from headway.deployments.replica.ingress import INGRESS
@@ -30,7 +18,7 @@ from headway.deployments.routing.handle import DeploymentHandle
 from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, Entrypoint, HttpStyle
 from headway.exceptions import InvalidRequest
-from headway.runtime.api.graphs import substitute
+from headway.runtime.api.graphs import GraphNode, InputNode, substitute
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.signatures import is_generator, methods_of
 from headway.runtime.session import current_backend, is_initialized

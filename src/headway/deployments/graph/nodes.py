@@ -10,8 +10,7 @@ from typing import Any, NoReturn, Self
 from headway.deployments.errors import NotAClass
 from headway.deployments.options import MAX_ONGOING_REQUESTS, DeploymentOptions
 from headway.deployments.specs import DeploymentTraits
-from headway.runtime.api.graphs import GraphNode as GraphNode
-from headway.runtime.api.graphs import InputNode as InputNode
+from headway.runtime.api.graphs import GraphNode
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.signatures import bare_signature, class_attribute
 

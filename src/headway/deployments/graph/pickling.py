@@ -23,7 +23,8 @@ from typing import Any
 
 import cloudpickle
 
-from headway.deployments.graph.nodes import Deployment, GraphNode
+from headway.deployments.graph.nodes import Deployment
+from headway.runtime.api.graphs import GraphNode
 from headway.runtime.rpc.reducers import reduce_special
 from headway.runtime.rpc.serialization import reduce_code, users_file
 

@@ -10,11 +10,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from headway.deployments.graph.execution import (
-    GRAPH_STEP,
-    ONE_ARGUMENT,
-    Placeholder,
-)
+from headway.deployments.graph.execution import GRAPH_STEP, ONE_ARGUMENT, Placeholder
 from headway.deployments.replica.context import ThisProcess, get_replica_context
 from headway.deployments.replica.invocation import Invoker
 from headway.deployments.replica.models import ReplicaModels
