@@ -346,3 +346,18 @@ def test_a_donation_reaches_every_batch_item_that_a_call_awaits(gate):
     handle.count.remote().result()
     gate.open()
     assert first.result() == [0, 2, 3, 1]
+
+
+@embedded_only
+def test_a_method_may_have_the_name_of_a_handles_own():
+    names = ["is_initialized", "running_replicas_populated", "shutdown", "shutdown_async"]
+    cls = type("Named", (), dict.fromkeys(names, lambda self: "remote"))
+    handle = serve.run(serve.deployment(cls).bind())
+    assert [getattr(handle, name).remote().result() for name in names] == ["remote"] * 4
+
+
+@embedded_only
+def test_initial_replicas_out_of_range_are_brought_into_it():
+    scaling = {"max_replicas": 1, "initial_replicas": 3}
+    serve.run(Worker.options(autoscaling_config=scaling).bind())
+    assert len(serve.status()["deployments"][0]["replicas"]) == 1

@@ -56,7 +56,6 @@ def test_a_wrong_option_raises_rays_class(serve):
         ({"num_replicas": "many"}, ValueError),
         ({"num_replicas": 2, "autoscaling_config": {"max_replicas": 2}}, ValueError),
         ({"autoscaling_config": {"min_replicas": 2}}, ValueError),
-        ({"autoscaling_config": {"max_replicas": 2, "initial_replicas": 3}}, ValueError),
         ({"autoscaling_config": {"upscaling_factor": 0}}, ValueError),
         ({"max_queued_requests": 0}, ValueError),
         ({"max_constructor_retry_count": 0}, ValueError),

@@ -151,7 +151,7 @@ class DeploymentOptions:
     @property
     def initial_replicas(self) -> int:
         scaling = self.autoscaling_config
-        return (scaling.initial_replicas or scaling.min_replicas) if scaling else self.num_replicas
+        return scaling._clamp(scaling.initial_replicas or 0) if scaling else self.num_replicas
 
 
 def _checked(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -183,8 +183,4 @@ def _autoscaling(config: object) -> AutoscalingConfig:
     if checked.min_replicas > checked.max_replicas:
         rule = f"be at least min_replicas, {checked.min_replicas}"
         raise refusal("max_replicas", rule, checked.max_replicas)
-    initial = checked.initial_replicas
-    if initial is not None and initial != checked._clamp(initial):
-        rule = f"be from min_replicas to max_replicas, {checked.min_replicas} to "
-        raise refusal("initial_replicas", f"{rule}{checked.max_replicas}", initial)
     return checked

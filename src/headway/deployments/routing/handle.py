@@ -23,7 +23,7 @@ ASGI_METHOD = "http:"
 """The name under which a replica takes ASGI requests."""
 _PLAIN = MethodOptions()
 _MODEL_ID = Rule(is_a(str), "a string", is_a(str))
-_IDLE_OPTIONS = {
+_NO_EFFECT = {
     "session_id",
     "request_serialization",
     "response_serialization",
@@ -62,7 +62,6 @@ class DeploymentHandle:
     """
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
-    is_initialized = True
 
     def __init__(
         self,
@@ -133,6 +132,7 @@ class DeploymentHandle:
         refs: list[Any] = [self._cache().backend.call(actor, *call) for actor in replicas]
         return DeploymentBroadcastResponse(refs)
 
+    @_also_remote
     def running_replicas_populated(self) -> bool:
         return bool(self._replicas())
 
@@ -140,6 +140,7 @@ class DeploymentHandle:
     def shutdown(self) -> None:
         """Does nothing, since a process's handles share one router."""
 
+    @_also_remote
     async def shutdown_async(self) -> None:
         """Does nothing, as `shutdown` does."""
 
@@ -325,7 +326,7 @@ def call_options(
     tenant: str | None,
     others: Mapping[str, object],
 ) -> MethodOptions:
-    for name in others.keys() - _IDLE_OPTIONS:
+    for name in others.keys() - _NO_EFFECT:
         raise InvalidType(f"{name} is not an option of this handle", name)
     if priority is None and timeout is None and tenant is None:
         return options
