@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 import headway
 from headway import serve
+from headway.deployments.control import apps
 from tests.deployments.conftest import replicas
 from tests.runtime.conftest import embedded_only, eventually
 
@@ -198,3 +199,13 @@ def test_an_unchanged_app_keeps_its_replicas_if_new_ones_have_no_room(caplog):
     serve.run(app)
     assert replicas("urgency_of") == before
     assert "no CPU is free" in caplog.text
+
+
+@embedded_only
+def test_a_new_prefix_or_logging_config_keeps_the_replicas_and_so_does_the_command():
+    serve.run(app := urgency_of.bind())
+    before = replicas("urgency_of")
+    apps.finish(apps.begin_deploy(apps.prepare(app, "default")[0]))  # as `headway serve` does
+    serve.run(app, route_prefix="/moved")
+    serve.run(app, route_prefix="/moved", logging_config={"log_level": "ERROR"})
+    assert replicas("urgency_of") == before

@@ -133,7 +133,10 @@ def run_many(
     _check_blocking(blocking)
     if not (isinstance(targets, Sequence) and targets and all(map(is_a(RunTarget), targets))):
         raise refusal("targets", "be a list of one or more serve.RunTarget", targets)
-    prepared = [apps.prepare(t.target, t.name, t.route_prefix, t.logging_config) for t in targets]
+    prepared = [
+        apps.prepare(each.target, each.name, each.route_prefix, each.logging_config, restart=True)
+        for each in targets
+    ]
     [(name, times)] = Counter(each.name for each in targets).most_common(1)
     if times > 1:
         raise InvalidRequest(f"{times} targets are named {name!r}; give each its own name", "name")

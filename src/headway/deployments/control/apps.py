@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from headway.deployments.control.defaults import with_default_logging
 from headway.deployments.control.protocol import ControllerProtocol, Overview
+from headway.deployments.control.restarts import can_restart, digest_of
 from headway.deployments.control.status import ProxyStatus, ServeStatus
 from headway.deployments.control.system_actors import (
     CONTROLLER,
@@ -26,7 +27,7 @@ from headway.deployments.specs import AppSpec, DeploymentKey, RoutingTable
 from headway.exceptions import HeadwayError, InvalidRequest, RayTaskError
 from headway.runtime import api
 from headway.runtime.refs import ObjectRef
-from headway.runtime.session import current_backend
+from headway.runtime.session import current_backend, is_initialized
 
 T = TypeVar("T")
 
@@ -39,24 +40,39 @@ def prepare(
     route_prefix: str | EllipsisType | None = ...,
     logging_config: object = None,
     override: Override | None = None,
+    *,
+    restart: bool = False,
 ) -> tuple[AppSpec, Handle]:
-    """Checks and pickles an app for `begin_deploy`. With an ellipsis, its root sets the prefix."""
+    """Checks and pickles an app for `begin_deploy`. With an ellipsis, its root sets the prefix.
+
+    With `restart`, an app that is running and unchanged gets new replicas, as in Ray Serve.
+    Built-in deployments keep theirs, and the weights in them.
+    """
     if ThisProcess.is_importing:
         raise RuntimeError(
             "a replica imports the module that defines it, so serve.run there must stand under "
             '`if __name__ == "__main__":`'
         )
     check_option("name", name)
+    if route_prefix is not ... and route_prefix is not None:
+        check_option("route_prefix", route_prefix)
     logging_default = LoggingConfig._parse(logging_config)
-    app, handle = build(root, name, to_run=True, override=override)
-    app = with_default_logging(app, logging_default)
-    backend = current_backend()
-    if route_prefix is not ...:
-        if route_prefix is not None:
-            check_option("route_prefix", route_prefix)
-        entrypoint = replace(app.entrypoint, route_prefix=route_prefix)
-        app = replace(app, entrypoint=entrypoint, requires_prefix=True)
-    return replace(app, environment=backend.environment()), handle
+
+    def specify(restarts: int) -> tuple[AppSpec, Handle]:
+        app, handle = build(root, name, to_run=True, restarts=restarts, override=override)
+        app = with_default_logging(app, logging_default)
+        if route_prefix is not ...:
+            entrypoint = replace(app.entrypoint, route_prefix=route_prefix)
+            app = replace(app, entrypoint=entrypoint, requires_prefix=True)
+        entrypoint = replace(app.entrypoint, digest=digest_of(app))
+        environment = current_backend().environment()
+        return replace(app, entrypoint=entrypoint, environment=environment), handle
+
+    running = current_table_cache().fetch().entrypoints.get(name) if is_initialized() else None
+    app, handle = specify(running.restarts if running else 0)
+    if restart and running and running.digest == app.entrypoint.digest and can_restart(app):
+        return specify(running.restarts + 1)
+    return app, handle
 
 
 def begin_deploy(app: AppSpec) -> ControlRef[RoutingTable]:

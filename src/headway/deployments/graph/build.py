@@ -1,9 +1,7 @@
 """Turns what `bind` made into an app's spec, and refuses what could not run."""
 
 import inspect
-import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,16 +13,13 @@ from headway.deployments.graph.pickling import dumps, fingerprint
 from headway.deployments.options import MAX_ONGOING_REQUESTS
 from headway.deployments.replica.ingress import INGRESS
 from headway.deployments.routing.handle import DeploymentHandle
-from headway.deployments.routing.table_cache import current_table_cache
 from headway.deployments.specs import AppSpec, DeploymentKey, DeploymentSpec, Entrypoint, HttpStyle
 from headway.exceptions import InvalidRequest
 from headway.runtime.api.graphs import GraphNode, InputNode, substitute
 from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.signatures import is_generator, methods_of
-from headway.runtime.session import current_backend, is_initialized
+from headway.runtime.session import current_backend
 from headway.urgency import parse_priority
-
-logger = logging.getLogger("headway.serve")
 
 _REQUEST_NAME = re.compile(r"req|(.*_)?request")
 _REQUEST_TYPE = re.compile(
@@ -45,46 +40,22 @@ class Deferred(GraphNode):
 
 
 def build(
-    root: object, name: str, *, to_run: bool = False, override: Override | None = None
+    root: object,
+    name: str,
+    *,
+    to_run: bool = False,
+    restarts: int = 0,
+    override: Override | None = None,
 ) -> tuple[AppSpec, Handle]:
     """Without `to_run` the app is only to be drawn, and building it starts no runtime.
 
-    If the app is running and nothing in it has changed, the user's deployments get new versions,
-    and so new replicas, as in Ray Serve. Built-in ones keep theirs, and the weights in them. So
-    does an app with an `override`, since applying a config file twice must change nothing.
+    `restarts` is part of the versions of the user's deployments, and not of built-in ones.
     """
     if isinstance(root, Deployment):
         raise TypeError(f"bind the deployment first: serve.run({root.name}.bind(...))")
     if not isinstance(root, Application | CallNode):
         raise TypeError(f"an app is what a deployment's bind returns; got {root!r:.60}")
-    may_be_running = to_run and is_initialized()
-    running = current_table_cache().fetch().entrypoints.get(name) if may_be_running else None
-    restarts = running.restarts if running else 0
-    app, handle = _build(root, AppBuilder(name, to_run, restarts, override))
-    is_unchanged = running and running.digest == app.entrypoint.digest
-    if is_unchanged and not override and _can_restart(app):
-        return _build(root, AppBuilder(name, to_run, restarts + 1, override))
-    return app, handle
-
-
-def _can_restart(app: AppSpec) -> bool:
-    """Whether the app has users' deployments, and room for a replica of each beside the old."""
-    users = [spec for spec in app.deployments if not spec.traits.is_built_in]
-    needed = Counter[str]()
-    for spec in users:
-        needed.update(spec.options.actor_options().demand.amounts())
-    free = current_backend().resources()[1] if needed else {}
-    if lacking := [name for name, amount in needed.items() if round(amount, 4) > free.get(name, 0)]:
-        logger.warning(
-            "The app %s is unchanged, and keeps its replicas, since no %s is free for new ones. "
-            "To restart it, delete it first.",
-            *(app.name, lacking[0]),
-        )
-    return bool(users) and not lacking
-
-
-def _build(root: Application | CallNode, builder: "AppBuilder") -> tuple[AppSpec, Handle]:
-    name = builder.app
+    builder = AppBuilder(name, to_run, restarts, override)
     try:
         handle = builder.handle(root)
         if isinstance(handle, GraphHandle):
@@ -102,9 +73,8 @@ def _build(root: Application | CallNode, builder: "AppBuilder") -> tuple[AppSpec
         needs_body=_needs_argument(handle, deployment.func_or_class),
         has_ingress=isinstance(root, Application) and hasattr(deployment.func_or_class, INGRESS),
         flow=_edges(handle._steps, specs) if isinstance(handle, GraphHandle) else (),
+        restarts=restarts,
     )
-    parts = [(spec.key, spec.pinned, spec.options, spec.user_config) for spec in specs]
-    entrypoint = replace(entrypoint, digest=fingerprint(parts), restarts=builder.restarts)
     return AppSpec(name, specs, entrypoint, settings.route_prefix is not None), handle
 
 
@@ -115,7 +85,7 @@ class AppBuilder:
         self.specs: dict[object, DeploymentSpec] = {}
         self.app = app
         self.to_run = to_run
-        self.restarts = restarts
+        self._restarts = restarts
         self._override = override
         self._names: set[str] = set()
         self._path: list[GraphNode] = []  # the nodes that are being built
@@ -157,8 +127,8 @@ class AppBuilder:
             self._path.pop()
             uses = tuple(dict.fromkeys(self._uses.pop()))
             spec = _make_spec(DeploymentKey(self.app, name), deployment, arguments, uses)
-            if self.restarts and not spec.traits.is_built_in:
-                spec = replace(spec, version=fingerprint((spec.version, self.restarts)))
+            if self._restarts and not spec.traits.is_built_in:
+                spec = replace(spec, version=fingerprint((spec.version, self._restarts)))
             duplicates = sum(other.version == spec.version for other in self.specs.values())
             pinned = DeploymentKey(self.app, deployment.name, f"{spec.version}-{duplicates}")
             self.specs[identity] = replace(spec, pinned=pinned)
