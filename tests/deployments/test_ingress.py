@@ -27,6 +27,10 @@ def test_routes_return_arrays_with_or_without_a_return_type(port, http):
     def bare():
         return values
 
+    @api.get("/dates")
+    def dates():
+        return [np.array(["2030-01-02"], f"datetime64[{unit}]") for unit in ("D", "ns")]
+
     @api.get("/typed")
     def typed() -> dict:
         return values
@@ -39,6 +43,7 @@ def test_routes_return_arrays_with_or_without_a_return_type(port, http):
     expected = {"pairs": [[1, 0], [0, 1]], "label": 3, "score": 0.5}
     assert [http.get("/bare").json(), http.get("/typed").json()] == [expected, expected]
     assert http.get("/model").json() == {"ids": [0, 1]}
+    assert http.get("/dates").json() == [["2030-01-02"], ["2030-01-02T00:00:00"]]
 
 
 def test_an_app_inside_middleware_keeps_its_lifespan_mounts_and_errors(port, http, tmp_path):

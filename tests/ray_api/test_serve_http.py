@@ -37,6 +37,7 @@ def test_a_handler_that_names_its_request_gets_it_and_may_return_any_value(serve
                 "numpy": [np.eye(2, dtype=int), np.float32(0.5), np.bool_(True), {np.int64(1): 2}],
                 "objects": [Tide(highWater=3), Depth(np.int64(4)), SimpleNamespace(a=1), {5}],
                 "pandas": [pd.DataFrame({"a": [1, 2]}), pd.Series({"x": 1})],
+                "row": SimpleNamespace(id=1, _sa_instance_state=object()),
                 "duration": timedelta(minutes=1),
                 "response": StreamingResponse(iter("ab"), 202, {"x-tide": "ebb"}),
             }[req.query_params["give"]]
@@ -56,6 +57,7 @@ def test_a_handler_that_names_its_request_gets_it_and_may_return_any_value(serve
     assert get("numpy").json() == [[[1, 0], [0, 1]], 0.5, True, {"1": 2}]
     assert get("objects").json() == [{"highWater": 3}, {"metres": 4}, {"a": 1}, [5]]
     assert get("pandas").json() == [[{"a": 1}, {"a": 2}], {"x": 1}]
+    assert get("row").json() == {"id": 1}
     assert get("duration").json() == 60
     response = get("response")
     assert (response.status_code, response.headers["x-tide"], response.text) == (202, "ebb", "ab")

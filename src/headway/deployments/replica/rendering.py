@@ -52,8 +52,13 @@ def teach_fastapi_arrays() -> None:
         return
     from fastapi import encoders, routing
 
-    encoders.encoders_by_class_tuples[_as_list] = (_Array,)
-    encoders.encoders_by_class_tuples[lambda f: encoders.jsonable_encoder(_as_plain(f))] = (_Frame,)
+    def encode(value: Any) -> Any:
+        """Only an array of numbers is sure to hold nothing that needs encoding, such as dates."""
+        kind = getattr(getattr(value, "dtype", None), "kind", "f")  # a tensor's has no kind
+        is_numeric = isinstance(value, _Array) and kind in "biuf"
+        return value.tolist() if is_numeric else encoders.jsonable_encoder(_as_plain(value))
+
+    encoders.encoders_by_class_tuples[encode] = (_Array, _Frame)
     serialize = routing.serialize_response
 
     # A route with a return type goes through pydantic, which has no table of encoders.
@@ -87,18 +92,26 @@ def _json(value: object) -> bytes:
 
 
 def _as_list(value: Any) -> Any:
-    return value.tolist() if hasattr(type(value), "tolist") else _as_plain(value)
+    """A Series too is a list here."""
+    return _array_as_list(value) if hasattr(type(value), "tolist") else _as_plain(value)
+
+
+def _array_as_list(array: Any) -> Any:
+    """Python's dates have no nanoseconds, so NumPy would give such a date as a bare number."""
+    is_nanoseconds = type(array).__module__ == "numpy" and array.dtype == "datetime64[ns]"
+    return (array.astype("datetime64[us]") if is_nanoseconds else array).tolist()
 
 
 def _as_plain(value: Any) -> Any:
     # Headway's own objects, such as a response that was not awaited, are always a mistake.
     if not (callable(value) or type(value).__module__.startswith("headway.")):
         if isinstance(value, _Array):
-            return _as_list(value)
+            return _array_as_list(value)
         if isinstance(value, _Frame):
             return value.to_dict(orient="records")  # type: ignore[attr-defined]
         if hasattr(value, "keys"):
             return dict(value)
         if hasattr(value, "__dict__"):
-            return vars(value)
+            # SQLAlchemy keeps its session in each row, which FastAPI leaves out too.
+            return {name: each for name, each in vars(value).items() if not name.startswith("_sa_")}
     raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
