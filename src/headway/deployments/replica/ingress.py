@@ -107,9 +107,8 @@ def _address(route: Any) -> tuple[str, object]:
 
 def _class_of(endpoint: Any) -> tuple[str, str] | None:
     """The module and name of the class whose body defines a method. None for all else."""
-    if inspect.isfunction(endpoint) and list(inspect.signature(endpoint).parameters)[:1] == [
-        "self"
-    ]:
+    names = list(inspect.signature(endpoint).parameters) if inspect.isfunction(endpoint) else []
+    if names[:1] == ["self"]:
         owner = endpoint.__qualname__.rpartition(".")[0]
         if owner and not owner.endswith("<locals>"):
             return endpoint.__module__, owner.rpartition(".")[2]

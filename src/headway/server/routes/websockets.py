@@ -34,13 +34,12 @@ class SocketRelay:
                 for message in messages:
                     await self._to_client(message)
         except Exception as error:
-            if self._has_answered:
-                is_gone = isinstance(error, ReplicaDiedError)
-                code = status.WS_1012_SERVICE_RESTART if is_gone else status.WS_1011_INTERNAL_ERROR
-                if not self._is_closed or not _is_disconnect(error):
-                    error_reply(error)  # which logs it
-            else:
+            if not self._has_answered:
                 raise
+            is_gone = isinstance(error, ReplicaDiedError)
+            code = status.WS_1012_SERVICE_RESTART if is_gone else status.WS_1011_INTERNAL_ERROR
+            if not (self._is_closed and _is_disconnect(error)):
+                error_reply(error)  # which logs it
         finally:
             posting.cancel()
             self._call.cancel()
