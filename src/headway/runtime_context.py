@@ -102,7 +102,7 @@ class RuntimeContext:
     @property
     def was_current_actor_reconstructed(self) -> bool:
         """Whether this actor has been restarted. Raises `RuntimeError` outside one."""
-        return _own_actor("was_current_actor_reconstructed").was_restarted
+        return _own_actor("was_current_actor_reconstructed").was_restarted()
 
     @property
     def should_capture_child_tasks_in_placement_group(self) -> bool:

@@ -1,7 +1,7 @@
 """What a process can learn of its own work, and of its runtime's tasks and actors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from headway.runtime.assignment import unpack_assignment
@@ -32,7 +32,8 @@ class HostedActor(NamedTuple):
 class OwnActor(NamedTuple):
     handle: "ActorInfo"
     name: str
-    was_restarted: bool
+    was_restarted: Callable[[], bool]
+    """A function, since Ray has to ask its head node."""
 
 
 class TaskReport(NamedTuple):

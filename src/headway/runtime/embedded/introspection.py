@@ -68,7 +68,7 @@ class EmbeddedIntrospection(CoreIntrospection):
             return None
         spec, restarts = found
         handle = self._client.objects.borrow(self.actor.id), spec.interface
-        return OwnActor(handle, spec.name[1] if spec.name else "", restarts > 0)
+        return OwnActor(handle, spec.name[1] if spec.name else "", lambda: restarts > 0)
 
     def actors(self) -> list[ActorReport]:
         return self._requests.list_actors()

@@ -75,7 +75,7 @@ class RayIntrospection(CoreIntrospection):
             pickle.loads(self._interface),
         )
         name = context.get_actor_name() or ""
-        return OwnActor(handle, name, context.was_current_actor_reconstructed)
+        return OwnActor(handle, name, lambda: context.was_current_actor_reconstructed)
 
     def actors(self) -> list[ActorReport]:
         return internals.on_cluster(internals.actors)
