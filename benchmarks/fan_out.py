@@ -73,6 +73,9 @@ def main(
     address: Annotated[
         str | None, Option(help="A runtime for Headway to join.", show_default="embedded")
     ] = None,
+    ray_nodes: Annotated[
+        int, Option(min=0, max=2, help="Runs every system on a Ray cluster of one node or two.")
+    ] = 0,
 ) -> None:
     """Measure a deployment that calls N others at once and sums their replies."""
     load = ClosedLoop(clients, requests, duration)
@@ -87,6 +90,7 @@ def main(
             payload_size=payload_size,
             load=load,
             address=address,
+            ray_nodes=ray_nodes,
         )
         figures[width, name].append(measure(trial))
         print(f"{TITLES[name]}, degree {width}: {figures[width, name][-1]}", file=sys.stderr)

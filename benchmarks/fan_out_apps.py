@@ -7,11 +7,15 @@ from typing import Any
 Request = tuple[int, bytes]
 """A number, and a payload that every node is sent."""
 
-OPTIONS = {
-    "max_ongoing_requests": 1000,
-    "ray_actor_options": {"num_cpus": 0},
-    "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
-}
+Resources = dict[str, float]
+
+
+def deployment(serve: Any, target: Any, resources: Resources) -> Any:
+    return serve.deployment(
+        max_ongoing_requests=1000,
+        ray_actor_options={"num_cpus": 0, "resources": resources},
+        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+    )(target)
 
 
 class Node:
@@ -45,19 +49,21 @@ def expected(request: Request, degree: int) -> int:
     return degree * (number + len(payload)) + degree * (degree - 1) // 2
 
 
-def bind_nodes(serve: Any, degree: int, startup_delay: float, compute_delay: float) -> list[Any]:
-    node = serve.deployment(**OPTIONS)(Node)
+def bind_nodes(
+    serve: Any, degree: int, startup_delay: float, compute_delay: float, resources: Resources
+) -> list[Any]:
+    node = deployment(serve, Node, resources)
     return [
         node.options(name=f"Node{index}").bind(index, startup_delay, compute_delay)
         for index in range(degree)
     ]
 
 
-def bind_driver(serve: Any, nodes: list[Any]) -> Any:
-    return serve.deployment(**OPTIONS)(Driver).bind(*nodes)
+def bind_driver(serve: Any, nodes: list[Any], resources: Resources) -> Any:
+    return deployment(serve, Driver, resources).bind(*nodes)
 
 
-def bind_graph(serve: Any, nodes: list[Any]) -> Any:
+def bind_graph(serve: Any, nodes: list[Any], resources: Resources) -> Any:
     with serve.InputNode() as request:
         replies = [node.compute.bind(request) for node in nodes]
-        return serve.deployment(**OPTIONS)(combine).bind(replies)
+        return deployment(serve, combine, resources).bind(replies)

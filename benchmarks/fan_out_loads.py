@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from enum import StrEnum
 from typing import Any
@@ -18,7 +18,9 @@ from pydantic import BaseModel
 
 from benchmarks import fan_out_apps as apps
 from benchmarks.isolation import bring_up_loopback, exec_isolated
+from benchmarks.ray_nodes import HEAD, OTHER, ray_nodes
 from headway.bench.load import ClosedLoop, measure
+from headway.device.machine import usable_cores
 
 APP = "fan-out"
 RAY_SETTINGS = {
@@ -44,6 +46,7 @@ class FanOutTrial(BaseModel):
     payload_size: int
     load: ClosedLoop
     address: str | None
+    ray_nodes: int = 0
 
 
 class FanOutResult(BaseModel):
@@ -69,22 +72,30 @@ def headway_serve(address: str | None) -> Iterator[Any]:
 
 
 @contextmanager
-def ray_serve() -> Iterator[Any]:
-    os.environ.update(RAY_SETTINGS)  # Ray reads them on import
+def ray_serve(address: str | None) -> Iterator[Any]:
     import ray
     from ray import serve
 
-    with ray.init(address="local", include_dashboard=False, log_to_driver=False):
+    with ray.init(address=address or "local", include_dashboard=False, log_to_driver=False):
         serve.start(proxy_location="Disabled")
         yield serve
 
 
 def run(trial: FanOutTrial) -> FanOutResult:
-    started = time.perf_counter()
-    with ray_serve() if trial.system is System.RAY else headway_serve(trial.address) as serve:
-        nodes = apps.bind_nodes(serve, trial.degree, trial.startup_delay, trial.compute_delay)
+    if trial.system is System.RAY:
+        os.environ.update(RAY_SETTINGS)  # Ray reads them on import
+    with ExitStack() as stack:
+        address, near, far = trial.address if trial.system is not System.RAY else None, {}, {}
+        if trial.ray_nodes:
+            address = stack.enter_context(ray_nodes(trial.ray_nodes, usable_cores()))
+            near, far = HEAD, OTHER
+        started = time.perf_counter()
+        serve = stack.enter_context(
+            (ray_serve if trial.system is System.RAY else headway_serve)(address)
+        )
+        nodes = apps.bind_nodes(serve, trial.degree, trial.startup_delay, trial.compute_delay, far)
         bind = apps.bind_graph if trial.system is System.GRAPH else apps.bind_driver
-        handle = serve.run(bind(serve, nodes), name=APP, route_prefix=None)
+        handle = serve.run(bind(serve, nodes, near), name=APP, route_prefix=None)
         return uvloop.run(drive(handle, trial, started))
 
 
@@ -112,10 +123,11 @@ def main(spec: str, *flags: str) -> None:
     trial = FanOutTrial.model_validate_json(spec)
     # Ray's head calls cloud metadata addresses, so it gets a network with only loopback.
     # Headway keeps the machine's, where `--address` is.
-    if trial.system is System.RAY:
+    if trial.system is System.RAY or trial.ray_nodes:
         if "--isolated" not in flags:
             exec_isolated("benchmarks.fan_out_loads", spec, "--isolated")
         bring_up_loopback()
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     print(run(trial).model_dump_json())
 
 

@@ -12,6 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 from typing import Any
 
+from benchmarks.ray_nodes import OTHER, ray_nodes
+
 REPEATS = 3
 
 
@@ -25,6 +27,11 @@ class Counter:
     def add(self) -> int:
         self.count += 1
         return self.count
+
+
+class AsyncCounter(Counter):
+    async def add(self) -> int:
+        return super().add()
 
 
 def rate(count: int, run: Callable[[int], list[int]]) -> float:
@@ -78,6 +85,27 @@ def measure(name: str, cpus: int) -> dict[str, float]:
     spin = runtime.remote(lambda: spin_for(2)).options(**bulk)
     figures["urgent beside long bulk, ms"] = urgent_milliseconds(get, echo, spin, cpus)
     runtime.shutdown()
+    return figures if name == "headway" else figures | measure_across_nodes(runtime, cpus)
+
+
+def measure_across_nodes(runtime: Any, cpus: int) -> dict[str, float]:
+    """The program is on one node, and its work on another."""
+    with ray_nodes(2, cpus) as address:
+        runtime.init(address)
+        get, echo = runtime.get, runtime.remote(lambda value: value)
+        counter = runtime.remote(num_cpus=0, resources=OTHER)(Counter).remote()
+        waiter = runtime.remote(num_cpus=0, resources=OTHER)(AsyncCounter).remote()
+        figures = {
+            f"{title} on another node, /s": rate(
+                1000, lambda n, call=call: [get(call(i)) for i in range(n)]
+            )
+            for title, call in {
+                "tasks one at a time": echo.remote,
+                "actor calls one at a time": lambda _: counter.add.remote(),
+                "the same, to an async actor": lambda _: waiter.add.remote(),
+            }.items()
+        }
+        runtime.shutdown()
     return figures
 
 

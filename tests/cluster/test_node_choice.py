@@ -28,3 +28,14 @@ def test_work_runs_on_the_node_that_it_names_while_that_lives():
         cluster.remove_node(north)
         eventually(lambda: state.get_node(ids[1]).state == "DEAD")
         assert headway.get(on(ids[1], soft=True).remote()) == ids[0]
+
+
+def test_an_urgent_task_borrows_its_cpu_on_the_node_of_a_bulk_task(gate):
+    with Cluster(initialize_head=True, head_node_args={"num_cpus": 0}, connect=True) as cluster:
+        busy = cluster.add_node()
+        headway.get(where.remote())
+        bulk = headway.remote(lambda: gate.wait()).options(priority="bulk").remote()
+        gate.waiters()
+        assert headway.get(where.remote()) == busy.node_id
+        gate.open()
+        headway.get(bulk)

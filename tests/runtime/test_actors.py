@@ -478,3 +478,29 @@ def test_an_item_that_its_pool_refuses_is_answered_though_the_method_is_retried(
     with pytest.raises(ValueError, match="max_batch_size"):
         headway.get(model.echo.remote("harbour"))
     assert headway.get(model.echo.remote("tide")) == "tide"
+
+
+def test_a_concurrency_group_runs_its_calls_in_order_of_urgency(runtime, gate):
+    @headway.remote(concurrency_groups={"io": 1})
+    class Log(list):
+        @headway.method(concurrency_group="io")
+        def add(self, entry, gate=None):
+            if gate:
+                gate.wait()
+            self.append(entry)
+
+        def read(self):
+            return list(self)
+
+    log = Log.remote()
+    calls = [log.add.remote("first", gate)]
+    gate.waiters()
+    calls += [log.add.options(priority=name).remote(name) for name in ("bulk", "interactive")]
+    assert headway.get(log.read.options(priority="bulk").remote()) == []
+    gate.open()
+    headway.get(calls)
+    assert headway.get(log.read.remote()) == ["first", "interactive", "bulk"]
+    with pytest.raises(exceptions.InvalidRequest, match="not among the actor's concurrency_groups"):
+        headway.get(log.read.options(concurrency_group="oi").remote())
+    with pytest.raises(exceptions.InvalidRequest, match="add is in the concurrency_group 'io'"):
+        Log.options(concurrency_groups={"oi": 1}).remote()

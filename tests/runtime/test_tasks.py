@@ -527,8 +527,17 @@ def test_a_set_priority_is_donated_down_a_chain_and_a_default_one_is_not(gate, t
     assert log.read_text() == "cdUnab"
 
 
-@embedded_only
 def test_an_urgent_task_starts_while_bulk_tasks_hold_every_cpu(gate):
+    bulk = [held.options(priority="bulk").remote(gate) for _ in range(3)]
+    gate.waiters(2)
+    assert headway.get([echo.remote(number) for number in range(200)]) == list(range(200))
+    assert len(gate.waiters()) == 2
+    gate.open()
+    headway.get(bulk)
+
+
+@embedded_only
+def test_bulk_tasks_run_at_the_lowest_os_priority(gate):
     bulk = [held.options(priority="bulk").remote(gate) for _ in range(3)]
     assert {os.getpriority(os.PRIO_PROCESS, pid) for pid in gate.waiters(2)} == {19}
     assert headway.get(headway.remote(os.nice).remote(0)) == os.nice(0)
