@@ -149,3 +149,14 @@ def test_a_sync_function_can_neither_stream_nor_overlap():
         headway.batch(lambda items: (yield items))
     with pytest.raises(TypeError, match="must be an async def"):
         headway.batch(max_concurrent_batches=2)(lambda items: items)
+
+
+def test_a_fractional_batch_size_is_rounded_down():
+    @headway.batch(max_batch_size=2.5, batch_wait_timeout_s=0.01)
+    async def sizes(items):
+        return [len(items)] * len(items)
+
+    async def main():
+        return await asyncio.gather(*map(sizes, range(4)))
+
+    assert asyncio.run(main()) == [2] * 4

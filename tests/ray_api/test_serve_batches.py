@@ -111,7 +111,6 @@ def test_batch_functions_take_rays_arguments_and_options(serve, load):
         handle.remote(too_many_results).result()
     for error, options in [
         (ValueError, {"max_batch_size": 0}),
-        (TypeError, {"max_batch_size": 1.5}),
         (TypeError, {"max_batch_size": "2"}),
         (ValueError, {"batch_wait_timeout_s": -1}),
         (TypeError, {"batch_wait_timeout_s": "1"}),

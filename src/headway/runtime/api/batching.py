@@ -10,7 +10,7 @@ from typing import Any
 from headway.runtime.core.batch_pool import BatchFunction
 from headway.runtime.core.signatures import bare_signature, is_async
 from headway.scheduling.tasks.mailbox import BatchLimits
-from headway.validation.values import InvalidType, Rule, int_rule, number_rule, positive_rule
+from headway.validation.values import Rule, int_rule, number_rule, positive_rule
 
 SizeFunction = Callable[[list[Any]], float]
 
@@ -36,7 +36,7 @@ def batch(
     """
     size_fn = len if batch_size_fn is None else batch_size_fn
     Rule(callable, "a function of a list", callable).check("batch_size_fn", size_fn)
-    _check_size(max_batch_size, size_fn)
+    _check_size(max_batch_size)
     _check_wait(batch_wait_timeout_s)
     int_rule("1 or more", 1).check("max_concurrent_batches", max_concurrent_batches)
 
@@ -65,7 +65,7 @@ def batch(
         )
         marked = _entry_point(pool, self_count) if is_async(function) else function
         marked._headway_batch = pool
-        marked.set_max_batch_size = lambda n: setattr(limits, "max_size", _check_size(n, size_fn))
+        marked.set_max_batch_size = lambda n: setattr(limits, "max_size", _check_size(n))
         marked.set_batch_wait_timeout_s = lambda s: setattr(limits, "wait_seconds", _check_wait(s))
         return marked
 
@@ -88,10 +88,8 @@ def _entry_point(pool: BatchFunction, self_count: int) -> Any:
     return wraps(pool.function)(stream_one if pool.streams else submit_one)
 
 
-def _check_size(size: float, size_fn: SizeFunction) -> float:
+def _check_size(size: float) -> float:
     positive_rule("above 0").check("max_batch_size", size)
-    if size_fn is len and size != int(size):
-        raise InvalidType(f"max_batch_size must be a whole number; got {size}", "max_batch_size")
     return size
 
 
