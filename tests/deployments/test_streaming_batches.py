@@ -5,6 +5,7 @@ import pytest
 
 import headway
 from headway import serve
+from headway.exceptions import DeadlineExceeded
 from headway.runtime.routing import STREAM_WINDOW
 from tests.runtime.conftest import embedded_only, eventually
 
@@ -106,6 +107,21 @@ def test_a_stream_waits_for_its_reader_unless_another_item_needs_its_slot():
         assert len(made) == STREAM_WINDOW
         assert await collect(count(2)) == [0, 1]
         assert await collect(unread) == list(range(1000))
+
+    asyncio.run(main())
+
+
+def test_an_item_that_waits_behind_a_stream_fails_at_its_deadline():
+    @headway.batch(max_batch_size=1)
+    async def endless(items):
+        yield items
+        await asyncio.Future()
+
+    async def main():
+        first = endless("first")
+        await anext(first)
+        with headway.urgency(timeout=0.05), pytest.raises(DeadlineExceeded):
+            await anext(endless("second"))
 
     asyncio.run(main())
 

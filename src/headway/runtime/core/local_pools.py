@@ -24,6 +24,7 @@ from headway.telemetry.stats import Stopwatch
 from headway.telemetry.tracing import propagate
 from headway.urgency import current_urgency, has_expired
 
+_EXPIRED = "the deadline passed before the batch started"
 _SETTLING_ROUNDS = 3
 """An actor starts one call a round of its event loop, and each takes a round to get here."""
 
@@ -54,6 +55,10 @@ class _StreamedItem(_Item):
 
     unread: deque[Any] = field(default_factory=deque)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def expire(self) -> None:
+        if not self.batch:
+            _fail(self, DeadlineExceeded(_EXPIRED))
 
 
 class _LocalPools:
@@ -171,7 +176,7 @@ class _LocalPools:
         for alike in split(taken, attrgetter("model_id")):
             for call in alike:
                 if has_expired(call.urgency):
-                    _fail(call, DeadlineExceeded("the deadline passed before the batch started"))
+                    _fail(call, DeadlineExceeded(_EXPIRED))
             if calls := [call for call in alike if not call.future.done()]:
                 current_scope.set(_batch_scope(calls))
                 current_model_id.set(calls[0].model_id)
@@ -195,6 +200,9 @@ class _StreamPool(_LocalPools):
     def add(self, name: str, batch: BatchFunction, owner: tuple[Any, ...], item: Any) -> _Item:
         call: Any = super().add(name, batch, owner, item)
         call.future.add_done_callback(lambda _: call.changed.set())
+        if (deadline := call.urgency.deadline) is not None:  # the stream ahead may never end
+            timer = asyncio.get_running_loop().call_later(deadline - time.monotonic(), call.expire)
+            call.future.add_done_callback(lambda _: timer.cancel())
         self._progress.set()
         return call  # type: ignore[no-any-return]
 
