@@ -16,18 +16,16 @@ from headway.server.app import create_app
 from headway.server.middleware.auth import access_to
 
 MODULES = """
-    headway headway.exceptions headway.llm headway.serve headway.serve.config
-    headway.serve.exceptions headway.serve.handle headway.testing headway.util
-    headway.util.scheduling_strategies
+    headway headway.actor headway.cluster_utils headway.dag headway.exceptions headway.job_config
+    headway.llm headway.runtime_context headway.runtime_env headway.serve headway.serve.config
+    headway.serve.context headway.serve.exceptions headway.serve.handle headway.serve.metrics
+    headway.serve.schema headway.testing headway.util headway.util.accelerators
+    headway.util.metrics headway.util.queue headway.util.scheduling_strategies headway.util.state
 """.split()  # noqa: SIM905
 
 RETURNED = [
     "headway.runtime.api.remote:RemoteFunction",
-    "headway.runtime.api.remote:ActorClass",
-    "headway.runtime.api.remote:ActorHandle",
-    "headway.runtime.api.remote:ActorMethod",
     "headway.util.placement_group:PlacementGroup",
-    "headway.deployments.replica.context:ReplicaContext",
     "headway.deployments.graph.execution:GraphHandle",
     "headway.llm.engine:Engine",
     "headway.llm.outputs:Logprob",
@@ -36,7 +34,8 @@ RETURNED = [
 
 BUILT_BY_USERS = {
     *("AutoscalingConfig", "Cluster", "InputNode", "LLM", "PlacementGroupSchedulingStrategy"),
-    *("SamplingParams", "StructuredOutputsParams", "Urgency"),
+    *("SamplingParams", "StructuredOutputsParams", "Urgency", "ActorPool", "Queue", "JobConfig"),
+    *("Counter", "Gauge", "Histogram", "MultiOutputNode", "NodeAffinitySchedulingStrategy"),
 }
 """The other classes' constructors are private."""
 
@@ -74,8 +73,10 @@ def module_lines(module):
         value = getattr(module, name)
         if inspect.isclass(value):
             yield from class_lines(name, value)
+        elif inspect.ismodule(value):
+            yield f"module {name}"
         else:
-            yield f"module {name}" if inspect.ismodule(value) else name + signature(value)
+            yield name + signature(value) if callable(value) else name
 
 
 def class_lines(name, cls):

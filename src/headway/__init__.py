@@ -67,9 +67,19 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
+_LAZY_MODULES = {
+    "actor",
+    "cluster_utils",
+    "dag",
+    "job_config",
+    "runtime_context",
+    "runtime_env",
+    "testing",
+}
+"""Few programs need what these import."""
+
 
 def __getattr__(name: str) -> object:
-    # Few programs need what these import.
-    if name in ("actor", "cluster_utils", "dag", "job_config", "runtime_env", "testing"):
+    if name in _LAZY_MODULES:
         return import_module(f"headway.{name}")
     raise AttributeError(f"module 'headway' has no attribute {name!r}")

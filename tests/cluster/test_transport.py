@@ -81,3 +81,11 @@ def test_small_calls_on_one_node_bypass_ray_and_other_users_are_hung_up_on(clust
         f"sock.connect({chr(0) + name[1:]!r}); print(sock.recv(1))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "b''\n"
+
+
+def test_a_caller_that_has_closed_its_socket_goes_on_through_ray(cluster, monkeypatch):
+    headway.init(cluster.address)
+    monkeypatch.setattr(transport, "MAX_LINKS", 1)
+    logs = [Log.remote(holds_threads=True) for _ in range(2)]
+    for number, log in enumerate(3 * logs):
+        assert headway.get(log.add.remote([number])) == [number]

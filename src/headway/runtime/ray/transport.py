@@ -126,7 +126,10 @@ class _CallerLink:
         if self._socket:
             self._socket.close()
             self._socket = None
-            if not (self.is_idle or self._broken):
+            if self.is_idle:  # the actor forgets a caller with its socket
+                self._caller, self._numbers = secrets.token_hex(8), count()
+                self._replies = _Resequencer()
+            elif not self._broken:
                 self._broken = True
                 self._go_on()
 
@@ -216,10 +219,6 @@ class _ActorLink:
         self._answer()
         self._flush()
 
-    def socket_lost(self) -> None:
-        self._socket, self._silent_checks = None, MAX_SILENT_CHECKS
-        self.lost()
-
     def send(self, name: str, /, *arguments: Any) -> None:
         if not self._messages:
             self._transport.loop.writes.append(self._flush)
@@ -287,20 +286,18 @@ class _SocketCaller:
 
     def __init__(self, transport: "RayTransport", sock: socket.socket) -> None:
         self._transport = transport
-        self._link: _ActorLink | None = None
+        self._caller = ""
         self._socket = SocketLink(transport.loop, sock, _SOCKET_ACTOR.handlers(self), self._lost)
 
     def hello(self, caller: str) -> None:
-        self._link = self._transport.link_to(caller)
+        self._caller, self._link = caller, self._transport.link_to(caller)
         self._link.use_socket(self._socket)
 
     def exchange(self, encoded: bytes) -> None:
-        assert self._link
         self._link.receive(*pickle.loads(encoded)[2:])
 
     def _lost(self) -> None:
-        if self._link:
-            self._link.socket_lost()
+        self._transport.forget(self._caller)
 
 
 class RayTransport:
@@ -351,6 +348,10 @@ class RayTransport:
             link = self._callers[caller] = _ActorLink(self)
             self._called(link.accept)
         return link
+
+    def forget(self, caller: str) -> None:
+        if link := self._callers.pop(caller, None):
+            link.lost()
 
     def exchange(self, caller: str, number: int, messages: list[LinkMessage]) -> Answer:
         """Runs on one of Ray's threads, without the loop's lock."""
