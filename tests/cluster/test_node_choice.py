@@ -35,7 +35,6 @@ def test_an_urgent_task_borrows_its_cpu_on_the_node_of_a_bulk_task(gate):
         busy = cluster.add_node()
         headway.get(where.remote())
         bulk = headway.remote(lambda: gate.wait()).options(priority="bulk").remote()
-        gate.waiters()
         assert headway.get(where.remote()) == busy.node_id
         gate.open()
         headway.get(bulk)

@@ -101,7 +101,8 @@ class RayDispatcher:
                 return
         if group := task.options.group:
             self._groups.add(task, group)
-        if task.inputs[0].id not in self._last_seconds and self.window.expect(SLOW_SECONDS):
+        is_long = self._last_seconds.get(task.inputs[0].id, SLOW_SECONDS) > LONG_SECONDS
+        if is_long and self.window.expect(SLOW_SECONDS):
             self._resize()
         missing = {ref.id: ref for ref in task.inputs if ref.value is None}
         self.scheduler.add(task, tuple(missing), time.monotonic())
@@ -139,6 +140,7 @@ class RayDispatcher:
 
     def submit_ready(self) -> None:
         self._will_submit, now = False, time.monotonic()
+        self._lending.refresh()
         while task := self.scheduler.start_next(now):
             self._loop.cancel(task.timer)
             self._lending.choose(task)
@@ -206,6 +208,7 @@ class RayDispatcher:
 
     def _started(self, task: RayTaskRecord, node: str) -> None:
         self._lending.report(task, node)
+        self._submit_soon()
         self._loop.cancel(task.timer)
         if limit := task.spec.time_limit:
             stop = partial(self.stop, task, overran(task.spec))

@@ -15,7 +15,9 @@ from headway.scheduling.tasks.window import SubmissionWindow
 
 class CpuLending:
     """A *borrower* asks Ray for no CPUs, on the node of a running bulk task. The window still
-    counts its CPUs, so no further bulk task is submitted until they are back. Hold the loop's lock.
+    counts its CPUs, so no further bulk task is submitted until they are back. Only the CPUs
+    of bulk tasks that have reported their nodes are lent: a task that entered Ray sooner would wait
+    behind them there. Hold the loop's lock.
     """
 
     def __init__(self, watcher: RefWatcher, window: SubmissionWindow, pool: ResourcePool) -> None:
@@ -23,6 +25,7 @@ class CpuLending:
         """On any one node, at the last poll."""
         self._watcher, self._window, self._pool = watcher, window, pool
         self._lenders = CpuLenders()
+        pool.lendable_cpus = 0
         self._borrowers: list[RayTaskRecord] = []
         self._prepare: Any = ray.remote(worker.set_up)
         self._environment: worker.WorkerEnvironment | None = None  # of the last bulk task
@@ -33,6 +36,11 @@ class CpuLending:
         if task.bulk and task.demand.cpus and not task.demand.place:
             self._lenders.report(node, task.demand.cpus, self._pool.bulk_cpus)
             self._environment = task.environment
+
+    def refresh(self) -> None:
+        """Call it before tasks start, since bulk tasks may have reported or ended."""
+        self._lenders.keep(self._pool.bulk_cpus)
+        self._pool.lendable_cpus = self._lenders.reported_cpus
 
     def choose(self, task: RayTaskRecord) -> None:
         """Sets the `lender` of a task that is about to be submitted."""
@@ -52,7 +60,6 @@ class CpuLending:
             # Short tasks are submitted ahead of their turn, and so share what they borrow.
             depth = self._window.depth
             borrowed = [(each.lender or "", each.demand.cpus // depth) for each in self._borrowers]
-            self._lenders.keep(self._pool.bulk_cpus)
             if lender := self._lenders.choose(demand.cpus // depth, borrowed):
                 task.lender = lender
                 self._borrowers.append(task)
@@ -60,7 +67,7 @@ class CpuLending:
     def keep_spare_worker(self) -> None:
         """Call it at intervals. A node whose CPUs are all taken ends its idle workers, and a new
         one takes about a second to start. An empty task counts as use."""
-        self._lenders.keep(self._pool.bulk_cpus)
+        self.refresh()
         node = self._lenders.choose(1, ())
         if node and self._environment and self._is_full(UNIT) and not self._is_preparing:
             setup, runtime_env = self._environment
@@ -77,4 +84,6 @@ class CpuLending:
         self._is_preparing = False
 
     def _is_full(self, cpus: int) -> bool:
-        return self._pool.free_cpus < 0 or self.most_idle_cpus * UNIT < cpus
+        total = self._pool.total.cpus
+        is_overdrawn = total - self._pool.free_cpus > total // self._window.depth
+        return is_overdrawn or self.most_idle_cpus * UNIT < cpus

@@ -13,18 +13,18 @@ class CpuLenders:
 
     def __init__(self) -> None:
         self._reports = deque[tuple[str, int]]()  # the latest last
-        self._reported_cpus = 0
+        self.reported_cpus = 0
 
     def report(self, node: str, cpus: int, bulk_cpus: int) -> None:
         """A bulk task had `cpus` on `node`. All those inside Ray ask for `bulk_cpus`."""
         self._reports.append((node, cpus))
-        self._reported_cpus += cpus
+        self.reported_cpus += cpus
         self.keep(bulk_cpus)
 
     def keep(self, bulk_cpus: int) -> None:
         """Forgets the oldest reports, past what the bulk tasks inside Ray ask for."""
-        while self._reported_cpus > bulk_cpus:
-            self._reported_cpus -= self._reports.popleft()[1]
+        while self.reported_cpus > bulk_cpus:
+            self.reported_cpus -= self._reports.popleft()[1]
 
     def choose(self, cpus: int, borrowed: Iterable[tuple[str, int]]) -> str | None:
         """A node with `cpus` to lend besides those `borrowed`. The choice is stable, so that one

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from math import inf
 from typing import NamedTuple, TypeVar
 
 UNIT = 10_000
@@ -56,6 +57,8 @@ class ResourcePool:
         self.actor_cpus = 0
         """The CPUs that actors hold, which will not come free by waiting."""
         self.bulk_cpus = 0
+        self.lendable_cpus: float = inf
+        """A bound on the bulk tasks' CPUs that may be lent."""
         indices = range(-(-total.gpus // UNIT)) if devices is None else devices
         self._gpus = dict.fromkeys(indices, min(total.gpus, UNIT))  # the free part of each GPU
         self._custom = dict(total.custom)
@@ -82,7 +85,8 @@ class ResourcePool:
         )
 
     def has_cpus(self, demand: ResourceDemand, *, bulk: bool) -> bool:
-        return demand.cpus <= max(0, self.free_cpus + (0 if bulk else self.bulk_cpus))
+        lent = min(self.bulk_cpus, self.lendable_cpus) if self.bulk_cpus and not bulk else 0
+        return demand.cpus <= max(0, self.free_cpus + lent)
 
     def could_gather(self, demand: ResourceDemand) -> bool:
         """Whether the demand's CPUs would be free once the running tasks have ended."""
