@@ -54,14 +54,17 @@ def test_an_async_actor_awaits_its_constructor_and_passes_a_call_that_is_not_rea
         Box.options(allow_out_of_order_execution=False).remote("first")
 
 
-def test_a_call_that_waits_for_its_argument_fails_with_its_actor(ray, gate):
+def test_a_call_that_waits_for_its_argument_holds_back_none_and_fails_with_its_actor(ray, gate):
     @ray.remote
     class Echo:
-        async def echo(self, value):
+        async def echo(self, value, *others):
             return value
 
     echo, late = Echo.remote(), ray.remote(lambda: gate.wait()).remote()
     waiting = echo.echo.remote(late)
+    failing = ray.remote(num_cpus=0)(lambda: 1 / 0).remote()
+    echo.echo.remote(late, failing)
+    ray.wait([failing])
     assert ray.get(echo.echo.remote(1)) == 1
     ray.kill(echo)
     with pytest.raises(ray.exceptions.RayActorError):

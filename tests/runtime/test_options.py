@@ -177,3 +177,15 @@ def test_an_actor_is_listed_from_before_it_starts_until_after_its_last_handle(ru
     assert row() == ("RESTARTING", 1)
     del actor
     eventually(lambda: row() == ("DEAD", 1))
+
+
+def test_a_call_to_an_async_actor_is_listed_while_it_waits_for_its_argument(runtime, gate):
+    @headway.remote
+    class Echo:
+        async def echo(self, value):
+            return value
+
+    call = Echo.remote().echo.remote(headway.remote(gate.wait).remote())
+    assert state.get_task(call).state == "PENDING_ARGS_AVAIL"
+    gate.open()
+    headway.get(call)

@@ -382,7 +382,9 @@ class ActorCaller:
         if call.actor:
             self._flush(self._channels[call.actor.id])
         elif call.destination:
-            if call.is_ready or _first_error(call):
+            if error := _first_error(call):
+                self._drop(call, error)
+            elif call.is_ready:
                 del self._channels[call.destination.id].parked[call.id]
                 self.dispatch(call, call.destination)
         elif not call.offered:

@@ -58,10 +58,10 @@ class CoreIntrospection(Introspection):
         with client.loop:
             ended = list(client.calls.ended)
             unfinished = [
-                (call, call.actor, client.calls.actor_of(call))
+                (call, actor, client.calls.actor_of(call))
                 for id, call in client.calls.unfinished.items()
-                if id == call.id and call.actor and not call.route
-                if call.urgency.priority != CONTROL
+                if id == call.id and not call.route and call.urgency.priority != CONTROL
+                if (actor := call.actor or call.destination)
             ]
         running = self._running_calls({actor for _, actor, server in unfinished if server})
         return [
