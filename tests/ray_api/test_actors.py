@@ -254,3 +254,21 @@ def test_a_method_that_raises_is_sent_again_with_retry_exceptions(ray):
         with pytest.raises(kind):
             ray.get(method.remote(kind, 9))
         assert ray.get(flaky.reset.remote()) == calls
+
+
+def test_the_first_call_after_an_idle_actors_restart_needs_no_retry(ray, tmp_path):
+    @ray.remote(max_restarts=1)
+    class Worker:
+        def __init__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+        def pid(self):
+            return os.getpid()
+
+    worker = Worker.remote()
+    first = ray.get(worker.pid.remote())
+    ray.kill(worker, no_restart=False)
+    eventually(lambda: len(list(tmp_path.iterdir())) == 2)
+    elsewhere = ray.remote(retry_exceptions=True)(lambda actor: ray.get(actor.pid.remote()))
+    second = ray.get(elsewhere.remote(worker))
+    assert ray.get(worker.pid.remote()) == second != first

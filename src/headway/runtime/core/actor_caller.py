@@ -249,6 +249,11 @@ class ActorCaller:
         if (call := self.unfinished.get(call_id)) and call.when_posted:
             call.when_posted(payload)
 
+    def on_undelivered(self, call_id: int) -> None:
+        """Sending the call again will use up none of its retries."""
+        if (call := self.unfinished.get(call_id)) and call.retries >= 0 and not call.cancelled:
+            call.retries += 1
+
     def load(self, actor: Any) -> Sequence[int]:
         return (self._channels.get(actor.id) or self._open(actor.id)).load
 

@@ -48,6 +48,7 @@ class CallerHandlers:
         self.reply = calls.on_reply
         self.stream_item = streams.on_stream_item
         self.post = calls.on_post
+        self.undelivered = calls.on_undelivered
 
 
 class CoreClient:

@@ -52,6 +52,7 @@ MAX_LINKS = 256
 """How many links a process keeps for reuse, so that an actor has only one link for each process."""
 
 _EXCHANGE = "exchange"
+_UNDELIVERED = ActorCallerMessages.undelivered.__name__
 _CALL, _REPLY = ActorServerMessages.call.__name__, ActorCallerMessages.reply.__name__
 Answer: TypeAlias = "bytes | ExchangeReply | ray.ObjectRef[Any] | None"
 """A reply or a promise of one. None means that the actor has restarted, and must be found again."""
@@ -172,13 +173,15 @@ class _CallerLink:
         else:
             self._in_flight += 1
             answer = internals.submit_call(actor.serialized_ref, _EXCHANGE, encoded)
-            self._transport.watcher.watch(answer, self._answered)
+            self._transport.watcher.watch(answer, partial(self._answered, messages))
 
-    def _answered(self, outcome: "Answer | BaseException") -> None:
+    def _answered(self, sent: list[LinkMessage], outcome: "Answer | BaseException") -> None:
         if isinstance(outcome, ray.ObjectRef):  # the actor owns it, so it fails if the actor dies
-            self._transport.watcher.watch(outcome, self._answered)
+            self._transport.watcher.watch(outcome, partial(self._answered, []))
             return
         self._in_flight -= 1
+        if outcome is None:
+            self._messages += sent
         if outcome is None or isinstance(outcome, BaseException):
             self._broken = True
             self.close_socket()
@@ -190,6 +193,10 @@ class _CallerLink:
         if not self._broken:
             self._transport.loop.writes.append(self._flush)
         elif not self._in_flight:
+            undelivered, self._messages = self._messages, []
+            for name, arguments in undelivered:
+                if name == _CALL:
+                    self._handlers[_UNDELIVERED](arguments[0][0])
             self.lost()
 
 
@@ -255,7 +262,8 @@ class _ActorLink:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._unanswered or self._messages) and self._silent_checks < MAX_SILENT_CHECKS
+        has_work = bool(self._unanswered or self._messages or self._exchanges.early)
+        return has_work and self._silent_checks < MAX_SILENT_CHECKS
 
     def _flush(self) -> None:
         if not self._messages or self._awaits_collection:

@@ -239,6 +239,9 @@ class ActorCallerMessages(Protocol):
     def post(self, call_id: int, payload: bytes, /) -> None:
         """A message of a duplex stream, or the answer to a `ping`."""
 
+    def undelivered(self, call_id: int, /) -> None:
+        """The call was meant for a life of the actor that had ended, so it has not run."""
+
 
 class ClientMessages(ActorCallerMessages, Protocol):
     """What the embedded coordinator tells a driver or a worker, forwarded replies included."""
