@@ -45,13 +45,13 @@ def test_every_page_with_python_has_a_test_that_runs_it():
 
 
 def test_the_task_examples_run():
-    assert printed_by(examples("docs/guide/tasks.md")) == "2\n[3, 3, 3]\n2\n[4, 7]\n2\n"
+    assert printed_by(examples("docs/guide/tasks.md")) == "2\n[3, 3, 3]\n2\n[4, 7]\nquery\n[3, 5]\n2\n2\n"
 
 
 def test_the_deployment_examples_run(tiny_embedder):
     swaps = {"sentence-transformers/all-MiniLM-L6-v2": tiny_embedder}
     width = json.loads((tiny_embedder / "config.json").read_text())["hidden_size"]
-    assert printed_by(examples("docs/guide/deployments.md", swaps)) == f"{width}\n6\n"
+    assert printed_by(examples("docs/guide/deployments.md", swaps)) == f"{width}\nmarée\n6\n"
 
 
 def test_the_migration_examples_run():
