@@ -15,11 +15,12 @@ KERNELS := $(shell find src/headway/backends/cpu/csrc -name '*.[ch]')
 serve: $(VENV)/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
 
+# The tests start thousands of processes, which must not each compile the source again.
 test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
 test-plain-ray: $(VENV)/ray-serve
-	$(BIN)/python -m tests.ray_api $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m tests.ray_api $(ARGS)
 
 test-clients: test-programs $(CLIENTS)/installed $(VENV)/installed
 	$(CLIENTS)/bin/pytest --confcutdir=tests/clients --ignore=$(PROGRAMS) tests/clients $(ARGS)
