@@ -45,7 +45,10 @@ def test_every_page_with_python_has_a_test_that_runs_it():
 
 
 def test_the_task_examples_run():
-    assert printed_by(examples("docs/guide/tasks.md")) == "2\n[3, 3, 3]\n2\n[4, 7]\nquery\n[3, 5]\n2\n2\n"
+    assert (
+        printed_by(examples("docs/guide/tasks.md"))
+        == "2\n[3, 3, 3]\n2\n[4, 7]\nquery\n[3, 5]\n2\n2\n"
+    )
 
 
 def test_the_deployment_examples_run(tiny_embedder):

@@ -98,7 +98,8 @@ class HostedActor:
         if (found := self._methods.get(name)) is None:
             default = BUILT_IN_METHODS.get(name)
             found = self._methods[name] = getattr_static(type(self.instance), name, default)
-        return found.__get__(self.instance, type(self.instance))
+        bind = getattr(type(found), "__get__", None)  # a method that is bound already has none
+        return bind(found, self.instance, type(self.instance)) if bind else found
 
     def exit(self, request: SystemExit) -> None:
         """As in Ray, any status but 0 is a crash, after which the actor may restart."""

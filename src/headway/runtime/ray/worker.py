@@ -27,6 +27,7 @@ from headway.runtime.core.results import (
     pack_results,
     split_results,
 )
+from headway.runtime.ray.exchanges import Answer
 from headway.runtime.ray.internals import KEEP_VISIBLE_GPUS_VARIABLE
 from headway.runtime.ray.introspection import RayIntrospection
 from headway.runtime.ray.messages import (
@@ -40,7 +41,7 @@ from headway.runtime.ray.messages import (
 )
 from headway.runtime.ray.object_store import PromiseActor, RayObject, RayObjectStore, decode, encode
 from headway.runtime.ray.remote_calls import RefWatcher, call_actor
-from headway.runtime.ray.transport import Answer, RayTransport
+from headway.runtime.ray.transport import RayTransport
 from headway.runtime.rpc import serialization
 from headway.runtime.rpc.descriptors import allow_many_files
 from headway.runtime.rpc.messages import STREAMING, TelemetryConfig, unpack_urgency
