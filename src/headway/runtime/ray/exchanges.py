@@ -5,8 +5,8 @@ a caller has unanswered calls, the actor keeps its latest exchange open to answe
 reorder calls to a threaded actor, so both directions are numbered.
 
 An open exchange holds one of Ray's threads, whose number is fixed. When few are left, an exchange
-returns a promise of its answer instead. An async Ray actor would have no such limit, but each of its
-calls switches threads several more times.
+returns a promise of its answer instead. An async Ray actor would have no such limit, but each of
+its calls switches threads several more times.
 
 On one node, the same exchanges go through a socket, and none stays open. Those that hold refs or
 large values still go through Ray, which must count and store them.
