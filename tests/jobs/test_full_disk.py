@@ -136,7 +136,9 @@ def test_a_job_with_no_room_to_be_checked_can_be_cancelled_or_expire(tiny_model,
         assert wait(server, batch).status == "cancelled"
 
 
-def test_a_reply_that_does_not_fit_in_shared_memory_pauses_its_job(disk, tmp_path_factory):
+def test_a_reply_that_does_not_fit_in_shared_memory_spills_or_else_pauses_its_job(
+    disk, tmp_path_factory
+):
     """Smaller ones go through a socket instead."""
     sizes = {"hidden_size": 1024, "num_attention_heads": 16, "num_hidden_layers": 1}
     wide = write_encoder(tmp_path_factory.mktemp("wide"), **sizes)
@@ -146,6 +148,11 @@ def test_a_reply_that_does_not_fit_in_shared_memory_pauses_its_job(disk, tmp_pat
         with pytest.raises(OSError, match="No space"):
             ballast.write_bytes(bytes(4 * SIZE))
         requests = [{"custom_id": n, "body": {"input": ["a"] * int(n)}} for n in ("100", "1000")]
+        assert (
+            wait(server, submit(server, requests, "/v1/embeddings")).request_counts.completed == 2
+        )
+        (spill_folder,) = ballast.parent.glob("*/store/spill")
+        shutil.rmtree(spill_folder.readlink())
         batch = wait(server, submit(server, requests, "/v1/embeddings"), is_paused)
         assert "/dev/shm" in batch.errors.data[0].message
         ballast.unlink()

@@ -13,7 +13,6 @@ from headway.runtime.core.task_states import MAX_ENDED
 from headway.runtime.embedded.worker_pool import MAX_ENVIRONMENTS
 from headway.runtime.options import ActorOptions
 from headway.util import state
-from headway.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tests.runtime.conftest import embedded_only, eventually, output
 
 
@@ -121,13 +120,12 @@ def test_a_logging_config_reaches_the_workers(script):
 
 @embedded_only
 def test_options_that_headway_lacks_are_refused_by_name(runtime):
-    node, actor_class = headway.nodes()[0]["NodeID"], headway.remote(Caller)
+    actor_class = headway.remote(Caller)
     refusals = {
         "^name must be a non-empty string; got 7": lambda: actor_class.options(name=7),
         "^max_pending_calls must be -1": lambda: actor_class.options(max_pending_calls=5),
         "^runtime_env must be": lambda: call.options(runtime_env={"env_vars": {"A=B": "c"}}),
         "runtime_env's pip needs": lambda: call.options(runtime_env={"pip": ["a"]}).remote(int),
-        "^_fail_on_unavailable": lambda: NodeAffinitySchedulingStrategy(node, False, False, True),
         "no option local_mode": lambda: headway.init(local_mode=True),
         "^job_config must be": lambda: headway.init(job_config={}),
         "^default_actor_lifetime": lambda: JobConfig(default_actor_lifetime="detached"),

@@ -97,7 +97,7 @@ def test_the_server_exits_with_a_cause_if_its_controller_cannot_come_back(tmp_pa
         ".bind()"
     )
     with serving_all("mine:app", cwd=tmp_path) as server:
-        (saved,) = Path(server.http.post("/").json()).parent.glob("controller-*")
+        (saved,) = Path(server.http.post("/").text).parent.glob("controller-*")
         controller = pickle.loads(saved.read_bytes()).pid
         saved.write_bytes(b"")  # as a save into a full folder leaves it
         os.kill(controller, signal.SIGKILL)

@@ -6,6 +6,8 @@ from typing import Any, Protocol, TypedDict
 from headway.scheduling.tasks.autoscaler_demand import Bundles
 
 LOOPBACK = "127.0.0.1"
+HEAD_RESOURCE = "node:__internal_head__"
+"""Only the head has it. Ray programs ask for it by name, so the embedded node has it too."""
 
 Usage = dict[str, tuple[float, float]]
 """For each resource, the amount in use and the total."""

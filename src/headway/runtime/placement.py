@@ -95,17 +95,9 @@ class NodeAffinitySchedulingStrategy:
 
     node_id: str
     soft: bool
-    _spill_on_unavailable: bool = False
-    """With `soft`, work leaves a busy node too."""
-    _fail_on_unavailable: bool = False
 
     def __post_init__(self) -> None:
         _NODE_ID.check("node_id", self.node_id)
-        if self._fail_on_unavailable:
-            name = "_fail_on_unavailable"
-            raise InvalidRequest(f"{name} is not supported; give the work a timeout", name)
-        if self._spill_on_unavailable and not self.soft:
-            raise InvalidRequest("_spill_on_unavailable needs soft=True", "soft")
 
 
 def matches_labels(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from headway.exceptions import InvalidRequest
 from headway.runtime.assignment import unpack_assignment
 from headway.runtime.backend import RuntimeBackend
+from headway.runtime.cluster import HEAD_RESOURCE
 from headway.runtime.ids import ActorID, TaskID
 from headway.runtime.refs import ObjectRef
 from headway.runtime.session import current_backend, is_initialized
@@ -152,7 +153,7 @@ def _nodes(backend: RuntimeBackend) -> Iterable[NodeState]:
         yield NodeState(
             node["NodeID"],
             node["NodeManagerAddress"],
-            "node:__internal_head__" in node["Resources"],
+            HEAD_RESOURCE in node["Resources"],
             "ALIVE" if node["Alive"] else "DEAD",
             node["NodeName"],
             node["Resources"],

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from headway.device.machine import available_memory
-from headway.runtime.cluster import LOOPBACK
+from headway.runtime.cluster import HEAD_RESOURCE, LOOPBACK
 from headway.runtime.core.results import CANCELLED
 from headway.runtime.embedded.actor_manager import ActorManager
 from headway.runtime.embedded.dispatcher import TaskDispatcher, TaskRecord
@@ -241,7 +241,7 @@ class Coordinator:
 def _with_node_resources(total: ResourceDemand, options: RuntimeOptions) -> ResourceDemand:
     """Adds the resources that Ray gives a head node. Nothing measures what work really uses."""
     memory = options._memory or available_memory()
-    own = {"memory": memory, f"node:{LOOPBACK}": 1, "node:__internal_head__": 1}
+    own = {"memory": memory, f"node:{LOOPBACK}": 1, HEAD_RESOURCE: 1}
     return ResourceDemand.named(own | total.amounts())
 
 

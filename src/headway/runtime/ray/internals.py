@@ -28,6 +28,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headway.exceptions import RaySystemError
+from headway.runtime.cluster import HEAD_RESOURCE
 from headway.runtime.introspection import ActorReport
 from headway.runtime.placement import PlacementGroupHandle
 from headway.scheduling.tasks.autoscaler_demand import Bundles
@@ -38,7 +39,7 @@ T = TypeVar("T")
 
 NAMESPACE = "headway"
 """Holds Headway's system actors, and its keys in Ray's key-value store."""
-ON_HEAD = {"node:__internal_head__": 0.0001}
+ON_HEAD = {HEAD_RESOURCE: 0.0001}
 PER_NODE_RESOURCE = "node:__internal_implicit_resource_"
 """Every node has 1 of each resource whose name starts with this."""
 JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -244,16 +245,21 @@ def read_bytes(ref: ray.ObjectRef[Any]) -> bytes | None:
     return None
 
 
-def task_submitter(function: Any) -> Callable[..., Any]:
-    """A remote function's `remote`, which works out its options once instead of at every call."""
+def task_submitter(function: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
+    """`function.options(**options).remote`, which works the options out once, not at each call."""
     prepared: list[Callable[..., Any]] = []
 
     def keep(invocation: Callable[..., Any]) -> Callable[..., Any]:
         prepared.append(invocation)
         return invocation
 
-    function._decorator = keep
-    return lambda *args: prepared[0](args, {}) if prepared else function.remote(*args)
+    def submit(*args: object) -> Any:
+        if prepared:
+            return prepared[0](args, {})
+        function._decorator = keep
+        return function.options(**options).remote(*args)
+
+    return submit
 
 
 def submit_call(actor: ActorHandle[Any], method: str, argument: object) -> ray.ObjectRef[Any]:

@@ -44,10 +44,7 @@ def ray_options(options: ResourceOptions) -> dict[str, Any]:
     if (place := options.demand.place) and (group := options.group):
         settings["scheduling_strategy"] = _InGroup(internals.ray_group(group), place.bundle, False)
     elif isinstance(strategy, NodeAffinitySchedulingStrategy):
-        on_node = _OnNode(
-            str(strategy.node_id), bool(strategy.soft), strategy._spill_on_unavailable
-        )
-        settings["scheduling_strategy"] = on_node
+        settings["scheduling_strategy"] = _OnNode(str(strategy.node_id), bool(strategy.soft))
     elif strategy == "SPREAD":
         settings["scheduling_strategy"] = "SPREAD"
     return settings

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from operator import is_
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -78,11 +79,13 @@ class RayTaskRecord(Task):
 
 
 class RemoteFunctionCache:
-    """Ray's remote functions around the runners in `worker`. There is one for each set of options,
-    not for each user's function, so that all functions share their leased workers."""
+    """Ray's remote functions around the runners in `worker`. They depend on a task's options and
+    not on the user's function, so that all functions share their leased workers."""
 
     def __init__(self) -> None:
         self._functions: dict[str, Any] = {}
+        # Each worker fetches a remote function from the head once, so options share functions.
+        self._shared: Callable[..., Any] = cache(lambda runner: ray.remote(max_calls=0)(runner))
         self._last_key: tuple[object, ...] = (None,)
         self._last: Callable[..., Any]
 
@@ -97,7 +100,6 @@ class RemoteFunctionCache:
         max_calls = task.spec.max_calls
         settings: dict[str, Any] = ray_options(task.options) | {
             "max_retries": 0 if runner is worker.run_batch else task.options.max_retries,
-            "max_calls": max_calls,
         }
         if runtime_env := merge_runtime_envs(
             task.environment.runtime_env, task.options.runtime_env
@@ -106,14 +108,19 @@ class RemoteFunctionCache:
         if runner is worker.run_large_task:
             settings["num_returns"] = 2
         # Ray counts calls by function, so a user's function with `max_calls` needs its own.
-        key = repr((runner.__name__, max_calls and task.spec.name, task.lender, settings))
+        key = repr(
+            (runner.__name__, max_calls, max_calls and task.spec.name, task.lender, settings)
+        )
         if key not in self._functions:
             if len(self._functions) > MAX_REMOTE_FUNCTIONS:
                 self._functions.clear()
             if task.lender:
                 settings.update(num_cpus=0, scheduling_strategy=internals.prefer_node(task.lender))
-            function = _distinct(runner, key) if max_calls else runner
-            self._functions[key] = internals.task_submitter(ray.remote(**settings)(function))
+            if max_calls:
+                function = ray.remote(max_calls=max_calls)(_distinct(runner, key))
+            else:
+                function = self._shared(runner)
+            self._functions[key] = internals.task_submitter(function, settings)
         return self._functions[key]
 
 
