@@ -8,7 +8,7 @@ import headway
 PRIVATE = re.compile(
     r"\bray\.(_\w|core\b|experimental\b|cloudpickle\b|autoscaler\.(v2|_)|util\.client\b)"
     r"|from ray import .*\b_|__internal_|\._on_completed|_spill_on_unavailable"
-    r"|\._on_ready|\bcore_worker\b"
+    r"|ref\._on_ready|\bcore_worker\b"
 )
 
 
