@@ -36,3 +36,8 @@ def test_importing_headway_loads_no_backend():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     slow = ("headway.runtime.embedded", "headway.runtime.ray", "headway.runtime.rpc", "asyncio")
     assert [name for name in loaded if name.startswith((*slow, "cloudpickle", "numpy"))] == []
+
+
+def test_what_a_ray_worker_preloads_leaves_the_number_of_threads_open():
+    code = "import headway.runtime.ray.client, sys; print('numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

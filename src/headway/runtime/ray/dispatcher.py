@@ -140,7 +140,6 @@ class RayDispatcher:
 
     def submit_ready(self) -> None:
         self._will_submit, now = False, time.monotonic()
-        self._lending.refresh()
         while task := self.scheduler.start_next(now):
             self._loop.cancel(task.timer)
             self._lending.choose(task)
@@ -153,6 +152,7 @@ class RayDispatcher:
                     self._submit(task, last_seconds)
                 except Exception as error:  # Ray refuses some options only at this point
                     self._fail(task, error_value(error))
+        self._lending.forget_ended()
         if self.scheduler.queued or self.scheduler.resources.bulk_cpus:
             self._poll_soon()
 

@@ -35,10 +35,11 @@ class CpuLending:
         """Notes where a task has started or ended."""
         if task.bulk and task.demand.cpus and not task.demand.place:
             self._lenders.report(node, task.demand.cpus, self._pool.bulk_cpus)
+            self._pool.lendable_cpus = self._lenders.reported_cpus
             self._environment = task.environment
 
-    def refresh(self) -> None:
-        """Call it before tasks start, since bulk tasks may have reported or ended."""
+    def forget_ended(self) -> None:
+        """Call it after tasks have started, since a bulk task's report stands for its successor."""
         self._lenders.keep(self._pool.bulk_cpus)
         self._pool.lendable_cpus = self._lenders.reported_cpus
 
@@ -67,7 +68,6 @@ class CpuLending:
     def keep_spare_worker(self) -> None:
         """Call it at intervals. A node whose CPUs are all taken ends its idle workers, and a new
         one takes about a second to start. An empty task counts as use."""
-        self.refresh()
         node = self._lenders.choose(1, ())
         if node and self._environment and self._is_full(UNIT) and not self._is_preparing:
             setup, runtime_env = self._environment

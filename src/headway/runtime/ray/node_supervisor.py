@@ -26,6 +26,8 @@ from headway.runtime.ray.local_node import (
 )
 from headway.runtime.ray.preflight import FAIR_LEASE_CONFIG
 
+_PRELOAD = {"preload_python_modules": ["headway.runtime.ray.client"]}
+"""A worker then imports Headway before it takes a task, which would otherwise wait for that."""
 _GRACE_SECONDS = 5
 
 
@@ -57,7 +59,7 @@ def _start(request: StartNode) -> RayNode:
                 raise ValueError(
                     f"_system_config has {name}={value!r:.60}, which Ray does not accept"
                 )
-        params["_system_config"] = FAIR_LEASE_CONFIG | config
+        params["_system_config"] = FAIR_LEASE_CONFIG | _PRELOAD | config
         params["no_monitor"] = not params.get("autoscaling_config")
     else:
         params |= {"gcs_address": request.head, "include_log_monitor": False, "webui": ""}

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar, cast
 
-import numpy as np
 import ray
 from ray.actor import ActorHandle
 
@@ -125,6 +124,8 @@ class RayObjectStore:
         serialized_refs = tuple((ref.id, self._serialize(ref)) for ref in dict.fromkeys(refs))
         if sum(map(len, views)) <= INLINE_BYTES:
             return RayObject(list(map(bytes, views)), writable, serialized_refs)
+        import numpy as np  # not sooner: it fixes its threads before Ray sets OMP_NUM_THREADS
+
         # Ray reads arrays without a copy. A result is stored as the Ray call's own return value.
         arrays = [np.frombuffer(view, np.uint8) for view in views]
         try:
