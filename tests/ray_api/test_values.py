@@ -2,7 +2,7 @@
 
 import asyncio
 import io
-import threading
+from contextvars import ContextVar
 
 import numpy as np
 import pytest
@@ -107,12 +107,13 @@ def test_work_may_have_no_result_and_a_method_dynamic_ones(ray, tmp_path):
 def test_a_serializer_carries_what_cannot_be_pickled(ray):
     class Account:
         def __init__(self, balance):
-            self.balance, self.lock = balance, threading.Lock()
+            # Not a lock: once Ray Serve has run in a process, Ray can pickle those.
+            self.balance, self.user = balance, ContextVar("user")
 
     account = Account(5)
     can, (failure,) = ray.util.inspect_serializability(lambda: account, print_file=io.StringIO())
-    assert (can, failure.obj, failure.parent) == (False, account.lock, account)
-    assert failure.path[-2:] == ("account", "lock")
+    assert (can, failure.obj, failure.parent) == (False, account.user, account)
+    assert failure.path[-2:] == ("account", "user")
     ray.util.register_serializer(Account, serializer=lambda a: a.balance, deserializer=Account)
     try:
         assert ray.get(ray.remote(lambda nested: nested[0].balance).remote([account])) == 5
