@@ -16,6 +16,7 @@ from headway.deployments.http_options import HTTPOptions
 from headway.deployments.logging_config import LoggingConfig
 from headway.deployments.options import DeploymentOptions, check_option
 from headway.deployments.specs import AppSpec
+from headway.runtime.assignment import merge_runtime_envs
 from headway.runtime.embedded.client import env_vars
 from headway.runtime.options import ActorOptions
 from headway.runtime.rpc.serialization import users_file
@@ -123,9 +124,7 @@ def _under(runtime_env: Mapping[str, Any], deployment: Deployment) -> Deployment
     if not runtime_env:
         return deployment
     options = deployment.ray_actor_options
-    own = options.get("runtime_env") or {}
-    variables = {**runtime_env.get("env_vars", {}), **own.get("env_vars", {})}
-    merged = {**runtime_env, **own, "env_vars": variables}
+    merged = merge_runtime_envs(runtime_env, options.get("runtime_env"))
     return deployment.options(ray_actor_options=options | {"runtime_env": merged})
 
 

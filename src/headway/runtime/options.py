@@ -409,3 +409,9 @@ class MethodOptions(SubmitOptions):
     """Internal: the call's routing key, for a router that prefers the replica with its prefix."""
 
     _NO_EFFECT = frozenset({"_labels", "enable_task_events"})
+
+
+def retried_classes(options: TaskOptions | MethodOptions) -> tuple[type[BaseException], ...]:
+    """The exceptions after which the work runs again."""
+    given = options.retry_exceptions
+    return (Exception,) if given is True else tuple(given or ())

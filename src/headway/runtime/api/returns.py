@@ -6,13 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from headway.runtime.backend import Arguments, RemoteCode
-from headway.runtime.options import MethodOptions, TaskOptions
+from headway.runtime.core.signatures import bind_method
+from headway.runtime.options import MethodOptions, TaskOptions, retried_classes
 from headway.runtime.refs import DynamicObjectRefGenerator, ObjectRef
 from headway.runtime.session import current_backend
 
 SPECIAL_RETURNS = frozenset([0, "dynamic"])
 
 _Retried = tuple[type[BaseException], ...]
+"""These exceptions fail the whole task, since that is what makes it run again."""
 
 
 def submit_special(
@@ -21,7 +23,9 @@ def submit_special(
     """`collecting` is `collect_task`, with `code`'s name and function as its first arguments."""
     single, (args, kwargs) = replace(options, num_returns=1), arguments
     if options.num_returns:
-        return current_backend().submit(collecting, ((_retried(options), *args), kwargs), single)
+        return current_backend().submit(
+            collecting, ((retried_classes(options), *args), kwargs), single
+        )
     current_backend().submit(code, arguments, single)
     return None
 
@@ -29,7 +33,7 @@ def submit_special(
 def call_special(actor: ObjectRef, name: str, arguments: Arguments, options: MethodOptions) -> Any:
     single, (args, kwargs) = replace(options, num_returns=1), arguments
     if options.num_returns:
-        arguments = (_collect_method, name, _retried(options), *args), kwargs
+        arguments = (_collect_method, name, retried_classes(options), *args), kwargs
         return current_backend().call(actor, "__ray_call__", arguments, single)
     current_backend().call(actor, name, arguments, single)
     return None
@@ -54,7 +58,7 @@ def collect_task(
 
 
 def _collect_method(instance: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    method = inspect.getattr_static(type(instance), name).__get__(instance, type(instance))
+    method = bind_method(inspect.getattr_static(type(instance), name), instance)
     return collect_task(name, method, *args, **kwargs)
 
 
@@ -78,9 +82,3 @@ def _failed_ref(name: str, error: Exception) -> ObjectRef:
     with client.loop:
         ref: ObjectRef = client.objects.put(value)
     return ref
-
-
-def _retried(options: TaskOptions | MethodOptions) -> _Retried:
-    """These exceptions fail the whole task, since that is what makes it run again."""
-    classes = options.retry_exceptions
-    return (Exception,) if classes is True else tuple(classes or ())

@@ -16,7 +16,13 @@ from headway.runtime.core.batch_pool import batch_function
 from headway.runtime.core.client import CoreClient
 from headway.runtime.core.objects import unpack_arguments
 from headway.runtime.core.results import EXITED, actor_died
-from headway.runtime.core.signatures import BUILT_IN_METHODS, is_async, is_async_class, methods_of
+from headway.runtime.core.signatures import (
+    BUILT_IN_METHODS,
+    bind_method,
+    is_async,
+    is_async_class,
+    methods_of,
+)
 from headway.runtime.routing import RoutedActor
 from headway.runtime.rpc.messages import STREAMING, ActorInit, unpack_urgency
 from headway.runtime.rpc.serialization import SerializedError, TaskFailure, Value, unpack
@@ -98,8 +104,7 @@ class HostedActor:
         if (found := self._methods.get(name)) is None:
             default = BUILT_IN_METHODS.get(name)
             found = self._methods[name] = getattr_static(type(self.instance), name, default)
-        bind = getattr(type(found), "__get__", None)  # a method that is bound already has none
-        return bind(found, self.instance, type(self.instance)) if bind else found
+        return bind_method(found, self.instance)
 
     def exit(self, request: SystemExit) -> None:
         """As in Ray, any status but 0 is a crash, after which the actor may restart."""

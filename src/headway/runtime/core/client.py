@@ -22,7 +22,7 @@ from headway.runtime.core.objects import ObjectStore, ObjectTable, Ref
 from headway.runtime.core.streams import RefStream, StreamTable
 from headway.runtime.core.waits import WaitManager
 from headway.runtime.loop import Loop
-from headway.runtime.options import MethodOptions, TaskOptions
+from headway.runtime.options import MethodOptions, TaskOptions, retried_classes
 from headway.runtime.refs import ObjectRef
 from headway.runtime.routing import Route
 from headway.runtime.rpc.links import MessageLink, Transport
@@ -176,7 +176,7 @@ class CoreClient:
                 id, method, packed, inputs, returns, outputs, urgency, retries, route, hashes
             )
             if options.concurrency_group or options.retry_exceptions:
-                retry_on = None if returns == STREAMING else _retry_on(options.retry_exceptions)
+                retry_on = None if returns == STREAMING else _retry_on(options)
                 call.options = CallOptions(options.concurrency_group, retry_on, retries)
             if route and (scope := current_scope.get()) and scope.delays and scope.delays.is_wanted:
                 call.delays = scope.delays
@@ -250,7 +250,7 @@ class CoreClient:
             demand=options.demand,
             returns=_return_count(options.num_returns),
             max_retries=options.max_retries,
-            retry_on=_retry_on(options.retry_exceptions),
+            retry_on=_retry_on(options),
             max_calls=int(options.num_gpus > 0) if options.max_calls is None else options.max_calls,
             time_limit=options.time_limit,
         )
@@ -264,8 +264,8 @@ class CoreClient:
             raise RaySystemError(self._lost_because)
 
 
-def _retry_on(option: bool | list[type[BaseException]]) -> bytes | None:
-    classes = (Exception,) if option is True else tuple(option or ())
+def _retry_on(options: TaskOptions | MethodOptions) -> bytes | None:
+    classes = retried_classes(options)
     return cloudpickle.dumps(classes) if classes else None
 
 

@@ -80,6 +80,12 @@ def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
     return {name: member for name, member in members if name != "__init__"}
 
 
+def bind_method(member: Any, instance: object) -> Any:
+    """A class's member as `instance` would get it, had it no attribute of that name."""
+    bind = getattr(type(member), "__get__", None)  # a method that is bound already has none
+    return bind(member, instance, type(instance)) if bind else member
+
+
 def class_attribute(cls: Any, name: str) -> Any:
     """`__getattr__` for a wrapper that has taken a class's name.
 

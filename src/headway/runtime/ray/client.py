@@ -90,8 +90,8 @@ class RayClient(BaseRayClient):
         self.waits.wait_as_task = self.watcher.wait_as_task
         self.groups = RayPlacementGroups(self, self.watcher)
         self.cluster = RayCluster(self._held)
-        self.introspection = RayIntrospection(self, lambda: self._namespace, self._own_tasks)
-        self._namespace = namespace
+        self.introspection = RayIntrospection(self, lambda: self.namespace, self._own_tasks)
+        self.namespace = namespace
         self._disconnect = disconnect
         self._driver: DriverConfigWatcher | None  # None in a worker
         self._driver = DriverConfigWatcher(namespace, self.objects.new_id)
@@ -105,10 +105,6 @@ class RayClient(BaseRayClient):
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
-    @property
-    def namespace(self) -> str:
-        return self._namespace
-
     @cached_property
     def scratch(self) -> Path:
         name = hashlib.sha256(ray.get_runtime_context().gcs_address.encode()).hexdigest()[:8]
@@ -119,7 +115,7 @@ class RayClient(BaseRayClient):
         return folder
 
     def work_for(self, namespace: str, environment: WorkerEnvironment) -> None:
-        self._namespace, self._environment, self._driver = namespace, environment, None
+        self.namespace, self._environment, self._driver = namespace, environment, None
 
     def cancel_submitted(self, scope: TaskScope) -> None:
         """Spares the running task's children if its cancellation was not recursive."""
@@ -177,7 +173,7 @@ class RayClient(BaseRayClient):
         setup, runtime_env = options.environment or self._own_environment()
         settings = ray_actor_options(options) | {
             "name": options.name,
-            "namespace": (options.namespace or self._namespace) if options.name else None,
+            "namespace": (options.namespace or self.namespace) if options.name else None,
             "lifetime": options.lifetime,
             "max_restarts": options.max_restarts,
             "max_concurrency": THREADS,  # the mailbox applies the user's limit
@@ -204,7 +200,7 @@ class RayClient(BaseRayClient):
     def find_actor(self, name: str, namespace: str | None) -> ActorInfo | None:
         for _ in range(100):  # the actor's creator may be about to store its interface
             try:
-                handle = ray.get_actor(name, namespace or self._namespace)
+                handle = ray.get_actor(name, namespace or self.namespace)
             except ValueError:
                 return None
             if pickled := internals.kv_get(internals.actor_id(handle)):
@@ -303,9 +299,9 @@ class RayClient(BaseRayClient):
         """A reload changes the `runtime_env`, which makes Ray use new workers."""
         with self.loop:
             if self._driver and (config := self._driver.changed()):
-                arguments = self.address, self._namespace, self.starvation
+                arguments = self.address, self.namespace, self.starvation
                 new_client = partial(RayClient, *arguments, is_fixed=self.is_fixed)
-                setup = WorkerSetup(new_client, self._namespace, config.path, config.telemetry)
+                setup = WorkerSetup(new_client, self.namespace, config.path, config.telemetry)
                 reloads = self._driver.reloads
                 runtime_env = {"env_vars": {RELOADS_VARIABLE: str(reloads)}} if reloads else {}
                 self._environment = WorkerEnvironment(pickle.dumps(setup), runtime_env)
