@@ -24,7 +24,7 @@ class CurrentTask(NamedTuple):
     is_cancelled: bool
 
 
-class HostedActor(NamedTuple):
+class ActorIdentity(NamedTuple):
     id: int
     class_name: str
 
@@ -72,7 +72,7 @@ class Introspection(ABC):
     def __init__(self) -> None:
         self.task: tuple[int, str, object] | None = None
         """The id, the name and the function of the task that this worker is running."""
-        self.actor: HostedActor | None = None
+        self.actor: ActorIdentity | None = None
         self.assignment = b""
         """The packed `Assignment` of this worker's actor or latest task. Empty in a driver."""
         self._inherited: dict[tuple[int, bytes], tuple[ResourceOptions, Any]] = {}

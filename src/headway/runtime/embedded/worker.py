@@ -27,7 +27,7 @@ from headway.runtime.core.results import (
     split_results,
 )
 from headway.runtime.embedded.client import EmbeddedClient
-from headway.runtime.introspection import HostedActor
+from headway.runtime.introspection import ActorIdentity
 from headway.runtime.loop import Loop
 from headway.runtime.options import ProgramOptions
 from headway.runtime.rpc.messages import STREAMING, ActorInit, PackedTask, unpack_urgency
@@ -123,7 +123,10 @@ class TaskExecutor(WorkerMessages):
 
     def host_actor(self, id: int, init: ActorInit, inputs: list[Value], assignment: bytes) -> None:
         introspection = self._client.introspection
-        introspection.actor, introspection.assignment = HostedActor(id, init.class_name), assignment
+        introspection.actor, introspection.assignment = (
+            ActorIdentity(id, init.class_name),
+            assignment,
+        )
         self._enqueue(self._client.loop.stop_deferring_interrupts)  # an actor gets none
         self._enqueue(partial(host_actor, self._client, init, inputs))
 

@@ -12,7 +12,7 @@ import ray
 from headway.runtime.assignment import THREADS_VARIABLE, unpack_assignment, variables_of
 from headway.runtime.core.client import CoreClient
 from headway.runtime.core.introspection import CoreIntrospection
-from headway.runtime.introspection import ActorReport, HostedActor, OwnActor, TaskReport
+from headway.runtime.introspection import ActorIdentity, ActorReport, OwnActor, TaskReport
 from headway.runtime.ray import internals
 from headway.runtime.ray.cluster import RayCluster
 from headway.runtime.ray.messages import ActorRequest
@@ -39,7 +39,7 @@ class RayIntrospection(CoreIntrospection):
         """Call it in an actor's process, before the user's code is loaded."""
         self.assignment, self._interface = request.assignment, request.interface
         id = int(ray.get_runtime_context().get_actor_id() or "", 16)
-        self.actor = HostedActor(id, request.init.class_name)
+        self.actor = ActorIdentity(id, request.init.class_name)
         if unpack_assignment(self.assignment).threads is None:
             self._lift_thread_limit()
 
